@@ -1,0 +1,41 @@
+import functools
+
+import matplotlib.pyplot
+import pytest
+import torch
+
+import tl_jacobian as tj
+from tests.support import models
+
+matplotlib.use("Agg")
+
+
+@pytest.fixture(autouse=True)
+def _tidy(request):
+    """Tiny tensors are fastest on one thread."""
+    threads = torch.get_num_threads()
+    if "pretrained" not in request.keywords:
+        torch.set_num_threads(1)
+    yield
+    torch.set_num_threads(threads)
+    matplotlib.pyplot.close("all")
+
+
+@pytest.fixture(params=models.NAMES)
+def family(request):
+    return request.param
+
+
+@pytest.fixture
+def model():
+    return models.build("gpt2")
+
+
+@pytest.fixture(scope="session")
+def pretrained():
+    return functools.cache(lambda name: tj.load_model(name, device="cpu"))
+
+
+@pytest.fixture
+def gpt2(pretrained):
+    return pretrained("gpt2")

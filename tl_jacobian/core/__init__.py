@@ -1,0 +1,1 @@
+"""Types and plumbing that every analysis shares. Nothing here knows about transformers."""

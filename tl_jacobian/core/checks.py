@@ -1,0 +1,68 @@
+"""Argument checks, so that bad input fails before the work starts."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Collection
+from typing import Any
+
+import psutil
+import torch
+from torch import Tensor
+
+
+def check_int(name: str, value: Any, low: int | None = None, high: int | None = None) -> int:
+    """Return `value` as an int, provided that it lies between `low` and `high` inclusive."""
+    if isinstance(value, bool) or not hasattr(value, "__index__"):
+        raise TypeError(f"{name} must be an integer, but got {value!r}.")
+    number = operator.index(value)
+    if (low is not None and number < low) or (high is not None and number > high):
+        allowed = f"at least {low:,}" if high is None else f"between {low:,} and {high:,}"
+        raise ValueError(f"{name} must be {allowed}, but got {number:,}.")
+    return number
+
+
+def check_between(name: str, value: float, low: float, high: float) -> float:
+    if not low <= value <= high:
+        raise ValueError(f"{name} must be between {low:g} and {high:g}, but got {value!r}.")
+    return float(value)
+
+
+def check_choice(name: str, value: Any, choices: Collection[str]) -> None:
+    if not isinstance(value, str) or value not in choices:
+        raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}, but got {value!r}.")
+
+
+def real_tensor(name: str, value: Any) -> Tensor:
+    """Read a tensor, array or nested list as finite real numbers, in float32 or float64."""
+    if isinstance(value, list | tuple) and value and hasattr(value[0], "shape"):
+        parts = [torch.as_tensor(part) for part in value]
+        if any(part.shape != parts[0].shape for part in parts):
+            raise ValueError(f"the entries of {name} must all have one shape, {tuple(parts[0].shape)}.")
+        value = torch.stack(parts)
+    try:
+        tensor = torch.as_tensor(value, dtype=None if hasattr(value, "dtype") else torch.float64).detach()
+    except (TypeError, RuntimeError) as error:
+        raise TypeError(f"{name} must be a tensor of numbers, but got {type(value).__name__}.") from error
+    if tensor.is_complex():
+        raise TypeError(f"{name} must be real, but got {tensor.dtype}.")
+    if not tensor.isfinite().all():
+        raise ValueError(f"{name} contains NaN or infinity.")
+    return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
+
+
+def free_memory(device: torch.device | str = "cpu") -> int:
+    """Bytes that a new tensor on this device could take."""
+    device = torch.device(device)
+    if device.type == "cuda":
+        cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+        return torch.cuda.mem_get_info(device)[0] + cached
+    return psutil.virtual_memory().available
+
+
+def check_fits(what: str, n_bytes: float, remedy: str, device: torch.device | str = "cpu") -> None:
+    free = free_memory(device)
+    if n_bytes > free:
+        raise ValueError(
+            f"{what} needs {n_bytes / 1e9:,.1f} GB of memory, but {free / 1e9:,.1f} GB is free. {remedy}"
+        )

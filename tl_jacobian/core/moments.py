@@ -1,0 +1,51 @@
+"""Means and covariances of a stream of vectors."""
+
+from __future__ import annotations
+
+import torch
+from jaxtyping import Float
+from torch import Tensor
+
+from tl_jacobian.core.spectrum import Spectrum, gram_spectrum
+
+
+class Moments:
+    """The count, mean and centred scatter matrix Σ(x − mean)(x − mean)ᵀ, in float64 on the CPU."""
+
+    def __init__(self, width: int) -> None:
+        self.count = 0
+        self.mean = torch.zeros(width, dtype=torch.float64)
+        self.scatter = torch.zeros(width, width, dtype=torch.float64)
+
+    @classmethod
+    def of(cls, vectors: Float[Tensor, "... width"]) -> Moments:
+        return cls(vectors.shape[-1]).add(vectors)
+
+    def add(self, vectors: Float[Tensor, "... width"]) -> Moments:
+        rows = vectors.reshape(-1, len(self.mean)).cpu().double()
+        if len(rows):
+            centred = rows - rows.mean(0)
+            self._absorb(len(rows), rows.mean(0), centred.T @ centred)
+        return self
+
+    def __add__(self, other: Moments) -> Moments:
+        total = Moments(len(self.mean))
+        for part in (self, other):
+            if part.count:
+                total._absorb(part.count, part.mean, part.scatter)
+        return total
+
+    def spectrum(self) -> Spectrum:
+        """The standard deviations along the principal components."""
+        return gram_spectrum(self.scatter / self.count)
+
+    def principal_directions(self, k: int) -> Float[Tensor, "width k"]:
+        return torch.linalg.eigh(self.scatter).eigenvectors.flip(1)[:, :k]
+
+    def _absorb(self, count: int, mean: Tensor, scatter: Tensor) -> None:
+        # Chan's update: raw second moments would cancel badly beside a large mean.
+        shift = mean - self.mean
+        total = self.count + count
+        self.scatter.add_(scatter).addr_(shift, shift, alpha=self.count * count / total)
+        self.mean += shift * (count / total)
+        self.count = total

@@ -1,0 +1,158 @@
+"""Sharing keys and values between passes, on either host."""
+
+from __future__ import annotations
+
+import copy
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import torch
+from jaxtyping import Bool, Float, Int
+from torch import Tensor
+
+from tl_jacobian.host.hooks import Tap
+from tl_jacobian.host.model import Host
+
+
+@dataclass(frozen=True)
+class Past:
+    """Each layer's keys and values for earlier tokens. Unlike a host's cache, no pass changes it."""
+
+    layers: list[tuple[Float[Tensor, "batch head pos d_head"], Float[Tensor, "batch head pos d_head"]]]
+    real: Bool[Tensor, "batch pos"]
+
+    @property
+    def width(self) -> int:
+        return self.real.shape[1]
+
+    def crop(self, width: int) -> Past:
+        return Past([(k[:, :, :width], v[:, :, :width]) for k, v in self.layers], self.real[:, :width])
+
+    def select(self, rows: slice) -> Past:
+        return Past([(k[rows], v[rows]) for k, v in self.layers], self.real[rows])
+
+    def repeat(self, times: int) -> Past:
+        """Each row `times` times over. A single row is not copied."""
+
+        def spread(x: Tensor) -> Tensor:
+            return x[:, None].expand(-1, times, *x.shape[1:]).flatten(0, 1)
+
+        return Past([(spread(k), spread(v)) for k, v in self.layers], spread(self.real))
+
+    @staticmethod
+    def join(parts: list[Past]) -> Past:
+        """One batch, padded on the left, which keeps distances right for sliding windows."""
+        width = max(part.width for part in parts)
+
+        def stack(tensors: Any) -> Tensor:
+            return torch.cat([torch.nn.functional.pad(x, (0, 0, width - x.shape[-2], 0)) for x in tensors])
+
+        layers = [tuple(map(stack, zip(*layer))) for layer in zip(*(part.layers for part in parts))]
+        return Past([(k, v) for k, v in layers], stack(part.real[..., None] for part in parts)[..., 0])
+
+
+class CachedPass:
+    """The `options` that make `Host.forward` continue from `past`; afterwards, `extended()` is the new past.
+
+    `visible` packs a tree of continuations into one row: it says which new tokens each new token sees.
+    """
+
+    def __init__(
+        self,
+        host: Host,
+        tokens: Int[Tensor, "batch pos"],
+        past: Past | None = None,
+        visible: Bool[Tensor, "pos pos"] | None = None,
+    ) -> None:
+        self.host = host
+        new = torch.ones(tokens.shape, dtype=torch.bool, device=host.device)
+        self.real = new if past is None else torch.cat([past.real, new], 1)
+        self.options: dict[str, Any] = {}
+        if host.is_bridge:
+            self._cache = self.options["past_key_values"] = _bridge_cache(past)
+        else:
+            self._cache = self.options["past_kv_cache"] = _hooked_cache(host, len(tokens), past)
+        if past is not None and visible is not None:
+            visible = visible.to(host.device)
+            seen = torch.nn.functional.pad(visible, (past.width, 0), value=True)
+            mask = torch.zeros(seen.shape, dtype=host.dtype, device=host.device)
+            mask.masked_fill_(~seen, torch.finfo(host.dtype).min)
+            self.options["attention_mask"] = mask.expand(len(tokens), 1, -1, -1)
+            self.options["position_ids"] = (seen.sum(1) - 1).expand(len(tokens), -1)
+        elif host.is_bridge and not self.real.all():
+            self.options["attention_mask"] = self.real.long()
+
+    def extended(self) -> Past:
+        if self.host.is_bridge:
+            layers = [(layer.keys, layer.values) for layer in self._cache.layers]
+        else:
+            layers = [(e.past_keys.transpose(1, 2), e.past_values.transpose(1, 2)) for e in self._cache.entries]
+        return Past([(k, v) for k, v in layers if k.shape[2]], self.real)
+
+
+def _bridge_cache(past: Past | None) -> Any:
+    from transformers import DynamicCache
+
+    cache = DynamicCache()  # With no config it keeps every position, also under a sliding window.
+    for index, (keys, values) in enumerate(past.layers if past else []):
+        cache.update(keys[:, :, :0], values[:, :, :0], index)
+        cache.layers[index].keys, cache.layers[index].values = keys, values  # `update` would copy them.
+    return cache
+
+
+def _hooked_cache(host: Host, batch: int, past: Past | None) -> Any:
+    import transformer_lens
+
+    kind = next(cls for name, cls in vars(transformer_lens).items() if name.endswith("KeyValueCache"))
+    cfg = copy.copy(host.cfg)
+    cfg.dtype = host.dtype
+    cache = kind.init_cache(cfg, host.device, batch)
+    if past is not None:
+        cache.previous_attention_mask = past.real.long()
+        for entry, (keys, values) in zip(cache.entries, past.layers):
+            entry.past_keys, entry.past_values = keys.transpose(1, 2), values.transpose(1, 2)
+    return cache
+
+
+class CacheSupport:
+    """What a model's cache can do, found by trying it: hosts ignore arguments that they do not know."""
+
+    def __init__(self, host: Host) -> None:
+        self.host = host
+        self._tokens = torch.arange(3, 7) % host.d_vocab
+
+    @cached_property
+    def rows(self) -> bool:
+        """Whether a pass can continue from a `Past`."""
+        return self._reproduces([2], None)
+
+    def trees(self, width: int) -> bool:
+        """Whether packed trees are right in a pass that sees `width` tokens: their masks have no window."""
+        windows = map(self.host.setting, ("sliding_window", "window_size", "attention_chunk_size"))
+        return all(width <= window for window in windows if window) and self._trees
+
+    @cached_property
+    def _trees(self) -> bool:
+        return self.host.is_bridge and self._reproduces([3, 2], torch.eye(2, dtype=torch.bool))
+
+    @cached_property
+    def _start(self) -> tuple[Tensor, Past]:
+        tokens = self._tokens[None, :3]
+        first = CachedPass(self.host, tokens)
+        return self._last_state(tokens, first), first.extended().crop(2)
+
+    def _reproduces(self, new: list[int], visible: Tensor | None) -> bool:
+        with self.host.hooks.muted(), torch.no_grad():
+            try:
+                expected, past = self._start
+                tokens = self._tokens[None, new]
+                found = self._last_state(tokens, CachedPass(self.host, tokens, past, visible))
+            except (AttributeError, IndexError, RuntimeError, TypeError, ValueError):
+                return False
+        tolerance = 0.03 if self.host.is_half else 1e-4
+        return bool(past.layers) and bool((found - expected).norm() <= tolerance * expected.norm())
+
+    def _last_state(self, tokens: Tensor, cached: CachedPass) -> Tensor:
+        tap = Tap(self.host.stream(self.host.n_layers))
+        return self.host.read(tokens, {0: tap}, **cached.options)[0][0, -1].float()

@@ -1,0 +1,109 @@
+"""Our own hooks on a model, and what can be known about the user's."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor, nn
+from torch.utils.hooks import RemovableHandle
+
+_REGISTRIES = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
+_LIBRARIES = ("transformer_lens", "transformers", "accelerate")
+
+
+@dataclass(frozen=True)
+class Tap:
+    """A tensor in the forward pass: a module's output, or else its first input."""
+
+    module: nn.Module
+    input: bool = False
+
+    def attach(self, edit: Callable[[Tensor], Tensor | None], *, first: bool = False) -> RemovableHandle:
+        """Call `edit` on the tensor, after the hooks already there unless `first`. It may replace it."""
+        if not self.input:
+            return self.module.register_forward_hook(lambda _, __, output: edit(output), prepend=first)
+
+        def before(_: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...] | None:
+            edited = edit(args[0])
+            return None if edited is None else (edited, *args[1:])
+
+        return self.module.register_forward_pre_hook(before, prepend=first)
+
+
+@dataclass(frozen=True)
+class _Hook:
+    module: nn.Module
+    site: str
+    registry: str
+    key: int
+    portable: bool
+
+
+class ActiveHooks:
+    """The user's hooks on a model.
+
+    A hook is *portable* if it says so (`portable = True` on the callable, as our steering hooks do): it
+    keeps no state, and does the same to a token whatever the batch, padding or cache. Any other hook may
+    index positions or count its calls, so it is shown only whole, unpadded prompts, or its effect is checked.
+    """
+
+    def __init__(self, modules: Mapping[nn.Module, str]) -> None:
+        self._hooks: list[_Hook] = []
+        for module, path in modules.items():
+            is_point = hasattr(module, "fwd_hooks")
+            for registry in _REGISTRIES:
+                for key, function in getattr(module, registry).items():
+                    # The libraries hook their own modules, but only users hook a hook point.
+                    if is_point or not str(getattr(function, "__module__", "")).startswith(_LIBRARIES):
+                        site = str(getattr(module, "name", None) or path) if is_point else path
+                        self._hooks.append(_Hook(module, site, registry, key, _is_portable(function)))
+
+    @property
+    def sites(self) -> tuple[str, ...]:
+        return tuple(sorted({hook.site for hook in self._hooks}))
+
+    @property
+    def portable(self) -> bool:
+        return all(hook.portable for hook in self._hooks)
+
+    @property
+    def modules(self) -> dict[nn.Module, str]:
+        """Each hooked module, with its site."""
+        return {hook.module: hook.site for hook in self._hooks}
+
+    def portable_on(self, module: nn.Module) -> bool:
+        return all(hook.portable for hook in self._hooks if hook.module is module)
+
+    def edits_output_only(self, module: nn.Module) -> bool:
+        """Whether all that its hooks can do is to change a hook point's activation."""
+        registries = {hook.registry for hook in self._hooks if hook.module is module}
+        return hasattr(module, "fwd_hooks") and registries == {"_forward_hooks"}
+
+    @contextmanager
+    def muted(self, *, keep_portable: bool = False) -> Iterator[None]:
+        """Silence the hooks for a while, keeping their order."""
+        silenced = [hook for hook in self._hooks if not (keep_portable and hook.portable)]
+        originals = []
+        try:
+            for hook in silenced:
+                registry = getattr(hook.module, hook.registry)
+                if hook.key in registry:
+                    originals.append((registry, hook.key, registry[hook.key]))
+                    registry[hook.key] = lambda *_: None
+            yield
+        finally:
+            for registry, key, function in originals:
+                registry[key] = function
+
+
+def _is_portable(function: Any) -> bool:
+    """Look through TransformerLens's wrappers for the user's callable. If in doubt, it is not portable."""
+    while inspect.isfunction(function) and function.__module__.startswith("transformer_lens"):
+        inside = {**inspect.getclosurevars(function).nonlocals}
+        inside.update({name: p.default for name, p in inspect.signature(function).parameters.items()})
+        function = inside.get("_fn", inside.get("hook"))
+    return getattr(function, "portable", False) is True

@@ -1,0 +1,24 @@
+"""What a hook point's name says about it."""
+
+from __future__ import annotations
+
+import re
+
+
+def resid_site(layer: int, n_layers: int) -> str:
+    """The hook point of the stream that block `layer` reads, or that the last block writes."""
+    return f"blocks.{layer}.hook_resid_pre" if layer < n_layers else f"blocks.{layer - 1}.hook_resid_post"
+
+
+def is_between_blocks(site: str) -> bool:
+    """Whether everything later in the pass sees the stream only through this site."""
+    return bool(re.fullmatch(r"blocks\.\d+\.hook_(resid_pre|resid_post|in|out)", site))
+
+
+def is_mid_stream(site: str) -> bool:
+    """Whether an edit here must be made in place.
+
+    On the bridge, `hook_resid_mid` is the input of the MLP branch, and a replacement would miss the skip.
+    It is the very tensor that the skip holds, though, so an edit in place reaches both.
+    """
+    return site.endswith(".hook_resid_mid")

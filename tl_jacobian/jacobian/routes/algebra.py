@@ -1,0 +1,165 @@
+"""The closed form's algebra, written once for every architecture. docs/closed-form.md derives it.
+
+For each prompt, a branch's Jacobian is   out · Σ_path F_path · W_path  +  Σ_r writes_r · readsᵀ_r,
+with fixed weights and small factors, and a block's Jacobian is the product of (I + branch).
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from functools import cached_property, reduce
+
+import torch
+from einops import einsum
+from jaxtyping import Float
+from torch import Tensor
+
+from tl_jacobian.jacobian.routes.factors import Diagonal, Factor
+
+Vectors = Float[Tensor, "prompt vector d_model"]
+
+# Up to this many prompts, multiplying out each one's matrices is cheaper than the fixed cost of the mean.
+FEW_PROMPTS = 3
+
+
+@dataclass(frozen=True)
+class Path:
+    """A weight and its factor. With grouped queries, several of the factor's heads share one of the weight's."""
+
+    weight: Float[Tensor, "kv_head width d_model"]
+    factor: Factor
+    n_heads: int
+
+    def spread(self, x: Float[Tensor, "prompt vector kv_head*width"]) -> Tensor:
+        return self._per_head(x.unflatten(-1, self.weight.shape[:2]), -2)
+
+    def right(self, x: Vectors) -> Float[Tensor, "prompt vector head*width"]:
+        return self.factor.right(self.spread(x @ self.weight.flatten(0, 1).T)).flatten(-2)
+
+    def read(self, y: Float[Tensor, "... head width"]) -> Float[Tensor, "... d_model"]:
+        """yᵀW."""
+        if len(self.weight) < self.n_heads:
+            y = y.unflatten(-2, (len(self.weight), -1)).sum(-2)
+        return y.flatten(-2) @ self.weight.flatten(0, 1)
+
+    def rows(self, *, summed: bool) -> Float[Tensor, "prompt head*width d_model"]:
+        factor = self.factor.summed() if summed else self.factor
+        return factor.rows(self._per_head(self.weight, 0)).flatten(1, 2)
+
+    def _per_head(self, x: Tensor, dim: int) -> Tensor:
+        group = self.n_heads // len(self.weight)
+        return x if group == 1 else x.repeat_interleave(group, dim)
+
+
+@dataclass(frozen=True)
+class BranchMap:
+    """A branch's Jacobian for each prompt: a structured part, and a low-rank part `writes`ᵀ·`reads`."""
+
+    out: Float[Tensor, "d_model head*width"]
+    paths: tuple[Path, ...]
+    writes: Vectors
+    reads: Vectors
+
+    def plus(self, writes: Vectors, reads: Vectors) -> BranchMap:
+        return replace(self, writes=torch.cat([self.writes, writes], 1), reads=torch.cat([self.reads, reads], 1))
+
+    def right(self, x: Vectors) -> Vectors:
+        inner = reduce(torch.add, (path.right(x) for path in self.paths))
+        return inner @ self.out.T + (x @ self.reads.mT) @ self.writes
+
+    def left(self, y: Vectors) -> Vectors:
+        return self.structured_left(y) + (y @ self.writes.mT) @ self.reads
+
+    def structured_left(self, y: Vectors) -> Vectors:
+        inner = (y @ self.out).unflatten(-1, (self.paths[0].n_heads, -1))
+        return reduce(torch.add, (path.read(path.factor.left(inner)) for path in self.paths))
+
+    def rows(self, *, summed: bool = False) -> Float[Tensor, "prompt head*width d_model"]:
+        return reduce(Tensor.add_, (path.rows(summed=summed) for path in self.paths))
+
+    def dense(self) -> Float[Tensor, "prompt d_model d_model"]:
+        rows = self.rows()
+        return torch.bmm(self.out.expand(len(rows), -1, -1), rows).baddbmm_(self.writes.mT, self.reads)
+
+    def total(self) -> Float[Tensor, "d_model d_model"]:
+        return self.out @ self.rows(summed=True)[0] + outer_sum(self.writes, self.reads)
+
+
+@dataclass(frozen=True)
+class BlockMap:
+    """A block's Jacobian for each prompt: scale · ⋯(I + M)(I + A), or scale · (I + A + M) in parallel."""
+
+    branches: tuple[BranchMap, ...]
+    parallel: bool
+    scale: float
+
+    @cached_property
+    def stages(self) -> list[tuple[BranchMap, ...]]:
+        return [self.branches] if self.parallel else [(branch,) for branch in self.branches]
+
+    def right(self, x: Vectors) -> Vectors:
+        for stage in self.stages:
+            x = sum((branch.right(x) for branch in stage), x)
+        return self.scale * x
+
+    def left(self, y: Vectors) -> Vectors:
+        for stage in reversed(self.stages):
+            y = sum((branch.left(y) for branch in stage), y)
+        return self.scale * y
+
+    def dense(self) -> Float[Tensor, "prompt d_model d_model"]:
+        matrices = [reduce(Tensor.add_, (branch.dense() for branch in stage)) for stage in self.stages]
+        for matrix in matrices:
+            matrix.diagonal(dim1=1, dim2=2).add_(1)
+        return reduce(lambda earlier, later: later @ earlier, matrices).mul_(self.scale)
+
+    def total(self) -> Float[Tensor, "d_model d_model"]:
+        """The sum over prompts, with the d³ products done once instead of once a prompt."""
+        attention, *rest = self.branches
+        n_prompts = len(attention.writes)
+        if n_prompts <= FEW_PROMPTS:
+            return self.dense().sum(0)
+        total = attention.total()
+        total.diagonal().add_(n_prompts)
+        if self.parallel or not rest:
+            return self.scale * sum((branch.total() for branch in rest), total)
+        total += _mlp_after_attention(rest[0], attention)
+        for depth, narrow in enumerate(rest[1:], start=2):
+            # A narrow branch has so few rows that they are simply carried back through the earlier ones.
+            earlier = BlockMap(self.branches[:depth], parallel=False, scale=1.0)
+            total += outer_sum(narrow.writes, earlier.left(narrow.reads))
+            for rows in _tiles(narrow.out.shape[1], max(1, 2048 // n_prompts)):
+                carried = earlier.left((_slopes(narrow, rows).mT[..., None] * _weights(narrow, rows)[:, None]).sum(0))
+                total.addmm_(narrow.out[:, rows], carried.sum(0))
+        return self.scale * total
+
+
+def outer_sum(writes: Vectors, reads: Vectors) -> Float[Tensor, "d_model d_model"]:
+    return einsum(writes, reads, "prompt vector d_out, prompt vector d_in -> d_out d_in")
+
+
+def _mlp_after_attention(mlp: BranchMap, attention: BranchMap) -> Float[Tensor, "d_model d_model"]:
+    """Σ_prompt M(I + A), a tile of neurons at a time."""
+    total = outer_sum(mlp.right(attention.writes), attention.reads)
+    total += outer_sum(mlp.writes, mlp.reads + attention.structured_left(mlp.reads))
+    for neurons in _tiles(mlp.out.shape[1], 512 if total.device.type == "cpu" else 4096):
+        slopes, weights = _slopes(mlp, neurons), _weights(mlp, neurons)
+        reads = (weights @ attention.out).unflatten(-1, (attention.paths[0].n_heads, -1))
+        rows = (slopes.sum(-1, keepdim=True) * weights).sum(0)
+        for path in attention.paths:
+            rows += path.read(path.factor.weighted(slopes, reads))
+        total.addmm_(mlp.out[:, neurons], rows)
+    return total
+
+
+def _slopes(mlp: BranchMap, neurons: slice) -> Float[Tensor, "term neuron prompt"]:
+    gains = [path.factor.gain for path in mlp.paths if isinstance(path.factor, Diagonal)]
+    return torch.stack([gain[:, 0, neurons].T for gain in gains])
+
+
+def _weights(mlp: BranchMap, neurons: slice) -> Float[Tensor, "term neuron d_model"]:
+    return torch.stack([path.weight[0, neurons] for path in mlp.paths])
+
+
+def _tiles(size: int, step: int) -> list[slice]:
+    return [slice(start, start + step) for start in range(0, size, step)]

@@ -1,0 +1,108 @@
+"""The small per-prompt factors F that sit between a branch's weights: W_out · F · W_in.
+
+Each is block diagonal over heads, and an MLP is one wide head. They share four operations:
+`right` (F x), `left` (yᵀF), `rows` (F W), and `weighted`, which is the core of the mean of a product:
+
+    weighted(slopes, reads)[neuron] = Σ_prompt Σ_term slopes[term, neuron, prompt] · reads[term, neuron]ᵀ F_prompt
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import torch
+from einops import einsum, rearrange
+from jaxtyping import Float
+from torch import Tensor
+
+Vectors = Float[Tensor, "prompt vector head width"]
+Weight = Float[Tensor, "head width d_model"]
+Rows = Float[Tensor, "prompt head width d_model"]
+Slopes = Float[Tensor, "term neuron prompt"]
+Reads = Float[Tensor, "term neuron head width"]
+Weighted = Float[Tensor, "neuron head width"]
+
+
+@dataclass(frozen=True)
+class Diagonal:
+    gain: Float[Tensor, "prompt head width"]
+
+    def right(self, x: Vectors) -> Vectors:
+        return x * self.gain[:, None]
+
+    left = right
+
+    def rows(self, weight: Weight) -> Rows:
+        return self.gain[..., None] * weight
+
+    def summed(self) -> Factor:
+        return Diagonal(self.gain.sum(0, keepdim=True))
+
+    def weighted(self, slopes: Slopes, reads: Reads) -> Weighted:
+        return ((slopes @ self.gain.flatten(1)).view(reads.shape) * reads).sum(0)
+
+
+@dataclass(frozen=True)
+class Outer:
+    """Rank one in each head: writes · readsᵀ."""
+
+    writes: Float[Tensor, "prompt head width"]
+    reads: Float[Tensor, "prompt head width"]
+
+    def right(self, x: Vectors) -> Vectors:
+        return self.writes[:, None] * (x * self.reads[:, None]).sum(-1, keepdim=True)
+
+    def left(self, y: Vectors) -> Vectors:
+        return Outer(self.reads, self.writes).right(y)
+
+    def rows(self, weight: Weight) -> Rows:
+        read = einsum(self.reads, weight, "prompt head width, head width d_model -> prompt head d_model")
+        return self.writes[..., None] * read[:, :, None]
+
+    def summed(self) -> Factor:
+        return Dense(einsum(self.writes, self.reads, "prompt head out, prompt head in -> head out in")[None])
+
+    def weighted(self, slopes: Slopes, reads: Reads) -> Weighted:
+        hits = einsum(reads, self.writes, "term neuron head out, prompt head out -> head term neuron prompt")
+        return ((hits * slopes).sum(1) @ self.reads.transpose(0, 1)).transpose(0, 1)
+
+
+@dataclass(frozen=True)
+class Dense:
+    matrix: Float[Tensor, "prompt head width width"]
+
+    def right(self, x: Vectors) -> Vectors:
+        return (x.transpose(1, 2) @ self.matrix.mT).transpose(1, 2)
+
+    def left(self, y: Vectors) -> Vectors:
+        return (y.transpose(1, 2) @ self.matrix).transpose(1, 2)
+
+    def rows(self, weight: Weight) -> Rows:
+        return self.matrix @ weight
+
+    def summed(self) -> Factor:
+        return Dense(self.matrix.sum(0, keepdim=True))
+
+    def weighted(self, slopes: Slopes, reads: Reads) -> Weighted:
+        """This is where the time goes. It runs a head at a time, so that its buffer stays in the cache."""
+        n_terms, n_neurons, n_heads, width = reads.shape
+        n_prompts = len(self.matrix)
+        result = reads.new_empty(n_heads, n_neurons, width)
+        if n_terms == 1 and n_prompts > 2 * width:
+            # Sum over prompts first. The buffer is smaller, but a second term would double the arithmetic.
+            summed = reads.new_empty(n_neurons, width, width)
+            for head in range(n_heads):
+                torch.mm(slopes[0], self.matrix[:, head].flatten(1), out=summed.view(n_neurons, -1))
+                torch.bmm(reads[0, :, head, None], summed, out=result[head, :, None])
+        else:
+            mixed = reads.new_empty(n_neurons, n_prompts, width)
+            for head in range(n_heads):
+                torch.mul(slopes[0, ..., None], reads[0, :, head, None], out=mixed)
+                for term in range(1, n_terms):
+                    mixed.addcmul_(slopes[term, ..., None], reads[term, :, head, None])
+                stacked = rearrange(self.matrix[:, head], "prompt out in -> (prompt out) in")
+                torch.mm(mixed.flatten(1), stacked, out=result[head])
+        return result.transpose(0, 1)
+
+
+Factor = Diagonal | Outer | Dense

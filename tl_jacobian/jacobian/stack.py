@@ -1,0 +1,166 @@
+"""One Jacobian per block."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+import pandas as pd
+import torch
+from jaxtyping import Complex, Inexact
+from torch import Tensor
+
+from tl_jacobian.core.checks import check_int, real_tensor
+from tl_jacobian.core.provenance import Provenance
+from tl_jacobian.core.spectrum import Spectrum
+from tl_jacobian.core.storage import Savable
+from tl_jacobian.jacobian import plots, profile, schur
+from tl_jacobian.jacobian.cumulative import (
+    PRODUCT,
+    UNCHAINED_PRODUCT,
+    CumulativeJacobian,
+    rescaled,
+    weighted_mean,
+    widened,
+)
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+    from matplotlib.figure import Figure
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class JacobianStack(Savable):
+    """`matrices[i]` is the mean Jacobian of block `start + i`, skip included, with outputs as rows.
+
+    `JacobianStack(matrices)` makes one from any square matrices, with no model. `depth` is the model's
+    number of blocks, and `chains` says whether they talk through the residual stream alone.
+    """
+
+    matrices: Inexact[Tensor, "layer d_out d_in"]
+    provenance: Provenance = field(default_factory=lambda: Provenance("your matrices"))
+    start: int = 0
+    depth: int | None = None
+    chains: bool = True
+
+    def __post_init__(self) -> None:
+        matrices = self.matrices
+        if not (isinstance(matrices, Tensor) and matrices.is_complex()):
+            matrices = real_tensor("matrices", matrices)
+        if matrices.ndim != 3 or matrices.shape[1] != matrices.shape[2] or not matrices.numel():
+            raise ValueError(f"matrices must be [layer, d, d], but has shape {tuple(matrices.shape)}.")
+        object.__setattr__(self, "matrices", matrices)
+
+    @property
+    def n_prompts(self) -> int:
+        return self.provenance.n_prompts
+
+    @property
+    def layers(self) -> range:
+        """The block numbers."""
+        return range(self.start, self.start + len(self.matrices))
+
+    def cumulative(
+        self, start: int | None = None, stop: int | None = None, *, truncate: int | None = None
+    ) -> CumulativeJacobian:
+        """J_{stop−1} ⋯ J_start in float64, by default over the whole stack.
+
+        `truncate` keeps only that rank after each product, as the paper does with 512.
+        """
+        first, last = self.layers.start, self.layers.stop
+        start = check_int("start", first if start is None else start, first, last - 1)
+        stop = check_int("stop", last if stop is None else stop, start + 1, last)
+        provenance = self.provenance
+        if truncate is not None:
+            provenance = provenance.with_options(truncate=check_int("truncate", truncate, 1))
+        product = widened(self.matrices[stop - 1 - first]).clone()
+        for layer in reversed(range(start, stop - 1)):
+            product = product @ widened(self.matrices[layer - first])
+            if truncate is not None and truncate < len(product):
+                left = torch.linalg.svd(product).U[:, :truncate]
+                product = left @ (left.mH @ product)
+            if not product.isfinite().all():
+                raise ValueError(f"the product overflows float64 at layer {layer}. Use a later start=.")
+        kind = PRODUCT if self.chains else UNCHAINED_PRODUCT
+        return CumulativeJacobian(product, kind, start, stop, self.depth, provenance)
+
+    def cumulative_ranks(self) -> pd.Series:
+        """By layer, the effective rank of the product from that layer to the end."""
+        ranks = [spectrum.effective_rank() for spectrum in self.cumulative_spectra]
+        return pd.Series(ranks, pd.Index(self.layers, name="layer"), name="cumulative_effective_rank")
+
+    @cached_property
+    def cumulative_spectra(self) -> tuple[Spectrum, ...]:
+        """By layer, the spectrum of the product from that layer to the end, up to scale."""
+        spectra: list[Spectrum] = []
+        product = torch.eye(self.matrices.shape[1]).to(widened(self.matrices[0]))
+        for layer in reversed(range(len(self.matrices))):
+            product = rescaled(product @ widened(self.matrices[layer]))
+            spectra.insert(0, Spectrum(torch.linalg.svdvals(product)))
+        return tuple(spectra)
+
+    def profile(self, *, k: int | None = None, progress: bool = True) -> pd.DataFrame:
+        """A row of spectral measures for each layer; docs/jacobians.md defines the columns.
+
+        `self_alignment` compares the top `k` directions: by default an eighth of them, and at most 32.
+        """
+        d_model = self.matrices.shape[1]
+        k = check_int("k", min(32, max(1, d_model // 8)) if k is None else k, 1, d_model)
+        if k not in self._profiles:
+            table, vars(self)["eigenvalues"] = profile.measure(self.matrices, self.layers, k, progress)
+            table.insert(2, "cumulative_effective_rank", self.cumulative_ranks().to_numpy())
+            self._profiles[k] = table
+        return self._profiles[k].copy()
+
+    @cached_property
+    def eigenvalues(self) -> Complex[Tensor, "layer d"]:
+        return torch.stack([torch.linalg.eigvals(widened(matrix)).cpu() for matrix in self.matrices])
+
+    def operated(self, dose: float, order: str = "descending") -> JacobianStack:
+        """The complex stack Q(Λ + dose·N)Qᴴ, which has the same eigenvalues. See `schur_surgery`."""
+        (dose,), _ = schur.check_doses([dose]), schur.check_orders([order])
+        matrices = torch.empty_like(self.matrices, dtype=torch.complex128)
+        for layer, matrix in enumerate(self.matrices):
+            (form,) = schur.decompose(matrix, [order])
+            matrices[layer] = form.at(dose)
+        operations = (*self.provenance.options.get("surgery", ()), (dose, order))
+        return replace(self, matrices=matrices, provenance=self.provenance.with_options(surgery=operations))
+
+    def to_frame(self) -> pd.DataFrame:
+        return self.profile()
+
+    def plot(self, ax: Axes | None = None, *, label: str = "") -> Axes:
+        """The cumulative effective rank against the layer where the product starts."""
+        return plots.rank_by_depth(self.cumulative_ranks(), ax, label)
+
+    def plot_profile(self) -> Figure:
+        """Every column of `profile` against depth."""
+        return plots.profiles({"": self.profile()})
+
+    def plot_eigenvalues(self) -> Figure:
+        """Each layer's eigenvalues in the complex plane."""
+        return plots.eigenvalues(self.eigenvalues, self.layers)
+
+    def plot_spectra(self, ax: Axes | None = None) -> Axes:
+        """The cumulative spectrum from each layer to the end."""
+        return plots.cumulative_spectra(self.cumulative_spectra, self.layers, ax)
+
+    @cached_property
+    def _profiles(self) -> dict[int, pd.DataFrame]:
+        return {}
+
+    def _merge(self, parts: Sequence[JacobianStack]) -> dict[str, Any]:
+        if "surgery" in self.provenance.options:
+            raise ValueError("surgery does not commute with averaging. Merge the stacks, and then operate.")
+        return {"matrices": weighted_mean([(part.matrices, part.n_prompts) for part in parts])}
+
+    def __repr__(self) -> str:
+        d_model, layers = self.matrices.shape[1], self.layers
+        shape = f"blocks {layers[0]} to {layers[-1]}, {d_model} x {d_model}"
+        if not self.n_prompts:
+            return f"JacobianStack({shape})"
+        source = self.provenance
+        context = f"{source.options['context']} context" + (", operated" if "surgery" in source.options else "")
+        return f"JacobianStack({source.model}, {shape}, mean of {self.n_prompts} prompts, {context}, {source.route})"
