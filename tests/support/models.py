@@ -111,7 +111,7 @@ def build(name, dtype=torch.float64, *, seed=0, **overrides):
             from transformer_lens import HookedTransformer, HookedTransformerConfig
 
             settings = TOYS.get(name) or dict(HOOKED[name], original_architecture=HUGGING_FACE[name][0])
-            model = HookedTransformer(HookedTransformerConfig(**{**_SIZES, **settings, **overrides}, dtype=dtype))
+            model = HookedTransformer(HookedTransformerConfig(**{**_SIZES, **settings, **overrides}))
             return _perturb(model).to(dtype, print_details=False).eval()
 
         from transformer_lens.config import TransformerBridgeConfig

@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import Any
 
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
+
+Edit = Callable[[Tensor], Tensor | None]
 
 _REGISTRIES = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
 _LIBRARIES = ("transformer_lens", "transformers", "accelerate")
@@ -22,7 +24,7 @@ class Tap:
     module: nn.Module
     input: bool = False
 
-    def attach(self, edit: Callable[[Tensor], Tensor | None], *, first: bool = False) -> RemovableHandle:
+    def attach(self, edit: Edit, *, first: bool = False) -> RemovableHandle:
         """Call `edit` on the tensor, after the hooks already there unless `first`. It may replace it."""
         if not self.input:
             return self.module.register_forward_hook(lambda _, __, output: edit(output), prepend=first)
@@ -32,6 +34,34 @@ class Tap:
             return None if edited is None else (edited, *args[1:])
 
         return self.module.register_forward_pre_hook(before, prepend=first)
+
+
+@contextmanager
+def attached(edits: Sequence[tuple[Tap, Edit]]) -> Iterator[None]:
+    """Attach `edits` for a while, as torch hooks, which the user's `reset_hooks` leaves alone."""
+    with ExitStack() as stack:
+        for tap, edit in edits:
+            stack.enter_context(tap.attach(edit))
+        yield
+
+
+@contextmanager
+def replaced(attributes: Sequence[tuple[Any, str, Any]]) -> Iterator[None]:
+    """For a while, give each object's attribute of that name another value."""
+    with ExitStack() as stack:
+        for owner, name, value in attributes:
+            own = vars(owner)
+            if name in own:
+                stack.callback(own.__setitem__, name, own[name])
+            else:
+                stack.callback(own.pop, name, None)
+            own[name] = value
+        yield
+
+
+def switched(modules: Iterable[nn.Module], *, training: bool) -> AbstractContextManager[None]:
+    """For a while, put the modules in train or eval mode."""
+    return replaced([(module, "training", training) for module in modules if module.training != training])
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ import difflib
 import hashlib
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from functools import cache, cached_property, partial
 from importlib.metadata import version
 from typing import Any
@@ -17,10 +17,8 @@ from torch import Tensor, nn
 
 from tl_jacobian.core.checks import check_int, free_memory
 from tl_jacobian.core.provenance import Provenance
-from tl_jacobian.host.hooks import ActiveHooks, Tap
+from tl_jacobian.host.hooks import ActiveHooks, Edit, Tap, attached, replaced, switched
 from tl_jacobian.host.sites import resid_site
-
-Edit = Callable[[Tensor], Tensor | None]
 
 
 class StopPass(Exception):
@@ -158,31 +156,16 @@ class Host:
     @contextmanager
     def mode(self, *, training: bool) -> Iterator[None]:
         """Set train or eval mode for a while, outside inference mode, where gradients would be zero."""
-        changed = [module for module in self._modules if module.training != training]
-        with torch.inference_mode(False), torch.autocast(self.device.type, enabled=False):
-            try:
-                for module in changed:
-                    module.training = training
-                yield
-            finally:
-                for module in changed:
-                    module.training = not training
+        no_autocast = torch.autocast(self.device.type, enabled=False)
+        with torch.inference_mode(False), no_autocast, switched(self._modules, training=training):
+            yield
 
-    @contextmanager
-    def around_forward(self, wrapper: Callable[..., Any]) -> Iterator[None]:
+    def around_forward(self, wrapper: Callable[..., Any]) -> AbstractContextManager[None]:
         """For a while, send the user's passes through `wrapper(forward, *args, **kwargs)`.
 
         A torch hook on the model would not do: `run_with_hooks` calls `forward` directly.
         """
-        attributes = vars(self.model)
-        earlier = attributes.get("forward")
-        attributes["forward"] = partial(wrapper, self.model.forward)
-        try:
-            yield
-        finally:
-            del attributes["forward"]
-            if earlier is not None:
-                attributes["forward"] = earlier
+        return replaced([(self.model, "forward", partial(wrapper, self.model.forward))])
 
     def weight_versions(self) -> list[int]:
         """Counters that change when a weight is updated in place."""
@@ -196,7 +179,19 @@ class Host:
         elif "past_key_values" not in options:
             options["use_cache"] = False
         # Through the class, so that a recorder on this model does not count our passes as the user's.
-        return type(self.model).forward(self.model, tokens, **options)
+        with replaced(self._fused_gelus):
+            return type(self.model).forward(self.model, tokens, **options)
+
+    @cached_property
+    def _fused_gelus(self) -> list[tuple[Any, str, Any]]:
+        """Both hosts spell GPT-2's GELU as eight operations, a tenth of the pass. Torch has it as one."""
+        fused = partial(nn.functional.gelu, approximate="tanh")
+        return [
+            (module, "forward" if self.is_bridge else "act_fn", fused)
+            for module in self._modules
+            if type(module).__name__ == "NewGELUActivation"
+            or getattr(vars(module).get("act_fn"), "__name__", "") == "gelu_new"
+        ]
 
     def run(self, tokens: Int[Tensor, "batch pos"], edits: Sequence[tuple[Tap, Edit]], **options: Any) -> None:
         """A forward pass for the sake of `edits`, which run after the user's hooks and may stop it."""
@@ -285,12 +280,3 @@ class Host:
             "center_unembed": centred(self.model.unembed.W_U),
         }
         return tuple(name for name, active in found.items() if active)
-
-
-@contextmanager
-def attached(edits: Sequence[tuple[Tap, Edit]]) -> Iterator[None]:
-    """Attach `edits` for a while, as torch hooks, which the user's `reset_hooks` leaves alone."""
-    with ExitStack() as stack:
-        for tap, edit in edits:
-            stack.enter_context(tap.attach(edit))
-        yield

@@ -14,7 +14,7 @@ from einops import einsum
 from jaxtyping import Float
 from torch import Tensor
 
-from tl_jacobian.jacobian.routes.factors import Diagonal, Factor
+from tl_jacobian.jacobian.routes.factors import Diagonal, Factor, tiles
 
 Vectors = Float[Tensor, "prompt vector d_model"]
 
@@ -128,9 +128,9 @@ class BlockMap:
             # A narrow branch has so few rows that they are simply carried back through the earlier ones.
             earlier = BlockMap(self.branches[:depth], parallel=False, scale=1.0)
             total += outer_sum(narrow.writes, earlier.left(narrow.reads))
-            for rows in _tiles(narrow.out.shape[1], max(1, 2048 // n_prompts)):
-                carried = earlier.left((_slopes(narrow, rows).mT[..., None] * _weights(narrow, rows)[:, None]).sum(0))
-                total.addmm_(narrow.out[:, rows], carried.sum(0))
+            for rows in tiles(narrow.out.shape[1], 2048 // n_prompts):
+                scaled = _slopes(narrow, rows).mT[..., None] * _weights(narrow, rows)[:, None]
+                total.addmm_(narrow.out[:, rows], earlier.left(scaled.sum(0)).sum(0))
         return self.scale * total
 
 
@@ -142,7 +142,7 @@ def _mlp_after_attention(mlp: BranchMap, attention: BranchMap) -> Float[Tensor, 
     """Σ_prompt M(I + A), a tile of neurons at a time."""
     total = outer_sum(mlp.right(attention.writes), attention.reads)
     total += outer_sum(mlp.writes, mlp.reads + attention.structured_left(mlp.reads))
-    for neurons in _tiles(mlp.out.shape[1], 512 if total.device.type == "cpu" else 4096):
+    for neurons in tiles(mlp.out.shape[1], 3072):
         slopes, weights = _slopes(mlp, neurons), _weights(mlp, neurons)
         reads = (weights @ attention.out).unflatten(-1, (attention.paths[0].n_heads, -1))
         rows = (slopes.sum(-1, keepdim=True) * weights).sum(0)
@@ -159,7 +159,3 @@ def _slopes(mlp: BranchMap, neurons: slice) -> Float[Tensor, "term neuron prompt
 
 def _weights(mlp: BranchMap, neurons: slice) -> Float[Tensor, "term neuron d_model"]:
     return torch.stack([path.weight[0, neurons] for path in mlp.paths])
-
-
-def _tiles(size: int, step: int) -> list[slice]:
-    return [slice(start, start + step) for start in range(0, size, step)]

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from tl_jacobian.host.blocks import Block, Branch, Linear, Mlp
 from tl_jacobian.jacobian.routes.algebra import BlockMap, BranchMap, Path, Vectors
-from tl_jacobian.jacobian.routes.factors import Dense, Diagonal, Factor, Outer
+from tl_jacobian.jacobian.routes.factors import Dense, Diagonal, Factor, Outer, tiles
 from tl_jacobian.jacobian.routes.readings import Reading
 
 
@@ -61,10 +61,8 @@ class ClosedForm:
         if len(self.blocks) == 1:
             return self._block(0).total()
         d_model = len(self.blocks[0].branches[0].core.out())
-        step = max(1, min(budget, 2**28) // (128 * d_model**2))
         total = torch.zeros(d_model, d_model, dtype=torch.float64)
-        for start in range(0, self.n_prompts, step):
-            rows = slice(start, start + step)
+        for rows in tiles(self.n_prompts, min(budget, 2**28) // (128 * d_model**2)):
             product = self._block(0, rows).dense().double()
             for index in range(1, len(self.blocks)):
                 layer = self._block(index, rows).dense().double()

@@ -60,11 +60,14 @@ class Outer:
         return self.writes[..., None] * read[:, :, None]
 
     def summed(self) -> Factor:
-        return Dense(einsum(self.writes, self.reads, "prompt head out, prompt head in -> head out in")[None])
+        return Dense(einsum(self.writes, self.reads, "prompt head d_out, prompt head d_in -> head d_out d_in")[None])
 
     def weighted(self, slopes: Slopes, reads: Reads) -> Weighted:
-        hits = einsum(reads, self.writes, "term neuron head out, prompt head out -> head term neuron prompt")
-        return ((hits * slopes).sum(1) @ self.reads.transpose(0, 1)).transpose(0, 1)
+        heads = [
+            (reads[:, :, head] @ self.writes[:, head].T).mul_(slopes).sum(0) @ self.reads[:, head]
+            for head in range(reads.shape[2])
+        ]
+        return torch.stack(heads, 1)
 
 
 @dataclass(frozen=True)
@@ -84,25 +87,32 @@ class Dense:
         return Dense(self.matrix.sum(0, keepdim=True))
 
     def weighted(self, slopes: Slopes, reads: Reads) -> Weighted:
-        """This is where the time goes. It runs a head at a time, so that its buffer stays in the cache."""
+        """This is where the time goes. It runs in slabs, so that its buffer stays in the cache."""
         n_terms, n_neurons, n_heads, width = reads.shape
         n_prompts = len(self.matrix)
-        result = reads.new_empty(n_heads, n_neurons, width)
-        if n_terms == 1 and n_prompts > 2 * width:
-            # Sum over prompts first. The buffer is smaller, but a second term would double the arithmetic.
-            summed = reads.new_empty(n_neurons, width, width)
-            for head in range(n_heads):
-                torch.mm(slopes[0], self.matrix[:, head].flatten(1), out=summed.view(n_neurons, -1))
-                torch.bmm(reads[0, :, head, None], summed, out=result[head, :, None])
-        else:
-            mixed = reads.new_empty(n_neurons, n_prompts, width)
-            for head in range(n_heads):
-                torch.mul(slopes[0, ..., None], reads[0, :, head, None], out=mixed)
+        slab = 3 * 2**20 if reads.device.type == "cpu" else 2**27
+        result = reads.new_zeros(n_heads, n_neurons, width)
+        if n_terms == 1 and n_prompts > width:
+            # Sum over prompts first. That moves less memory, but a second term would double the arithmetic.
+            for rows in tiles(width, slab // (n_neurons * width)):
+                summed = reads.new_empty(n_neurons, rows.stop - rows.start, width)
+                for head in range(n_heads):
+                    torch.mm(slopes[0], self.matrix[:, head, rows].flatten(1), out=summed.flatten(1))
+                    result[head, :, None].baddbmm_(reads[0, :, head, None, rows], summed)
+            return result.transpose(0, 1)
+        for head in range(n_heads):
+            stacked = rearrange(self.matrix[:, head], "prompt d_out d_in -> (prompt d_out) d_in")
+            for neurons in tiles(n_neurons, slab // (n_prompts * width)):
+                mixed = slopes[0, neurons, :, None] * reads[0, neurons, head, None]
                 for term in range(1, n_terms):
-                    mixed.addcmul_(slopes[term, ..., None], reads[term, :, head, None])
-                stacked = rearrange(self.matrix[:, head], "prompt out in -> (prompt out) in")
-                torch.mm(mixed.flatten(1), stacked, out=result[head])
+                    mixed.addcmul_(slopes[term, neurons, :, None], reads[term, neurons, head, None])
+                torch.mm(mixed.flatten(1), stacked, out=result[head, neurons])
         return result.transpose(0, 1)
 
 
 Factor = Diagonal | Outer | Dense
+
+
+def tiles(size: int, step: int) -> list[slice]:
+    step = max(1, step)
+    return [slice(start, min(start + step, size)) for start in range(0, size, step)]

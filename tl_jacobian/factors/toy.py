@@ -1,0 +1,105 @@
+"""The paper's small transformer: making, saving and reopening it."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tl_jacobian.core.checks import check_fits, check_int
+from tl_jacobian.core.storage import PathLike, Savable, load
+from tl_jacobian.host.model import Host
+from tl_jacobian.host.toy import build_toy, toy_sizes, toy_weights
+from tl_jacobian.worlds import World
+
+
+def toy_transformer(
+    world: World,
+    *,
+    seed: int = 0,
+    n_layers: int = 4,
+    d_model: int = 120,
+    n_heads: int = 3,
+    n_ctx: int = 8,
+    device: torch.device | str = "cpu",
+) -> Any:
+    """An untrained model of the installed host that reads BOS and `n_ctx − 1` of the world's tokens.
+
+    It has ReLU, LayerNorm and d_mlp = 4·d_model. Weights have standard deviation 0.8/√d_model, and a seed gives
+    the same ones on every host.
+    """
+    check_world(world)
+    if check_int("d_model", d_model, 1) % check_int("n_heads", n_heads, 1):
+        raise ValueError(f"d_model must be a multiple of n_heads, but got {d_model} and {n_heads}.")
+    sizes = {
+        "n_layers": check_int("n_layers", n_layers, 1),
+        "d_model": d_model,
+        "n_heads": n_heads,
+        "d_head": d_model // n_heads,
+        "d_mlp": 4 * d_model,
+        "n_ctx": check_int("n_ctx", n_ctx, 2),
+        "d_vocab": world.vocab_size + 1,
+    }
+    check_fits(f"a model of {world.vocab_size:,} tokens", 16 * d_model * world.vocab_size, "Use fewer factors.", device)
+    model, generator = build_toy(sizes, device), torch.Generator().manual_seed(seed)
+    for name, view in sorted(toy_weights(model).items()):
+        if name.endswith("bias"):
+            view.zero_()
+        elif view.ndim > 1:
+            view.copy_(torch.randn(view.numel(), generator=generator).view(view.shape) * 0.8 / d_model**0.5)
+    return model.eval()
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class SavedToy(Savable):
+    """A toy's sizes and flattened weights, which any supported host can rebuild."""
+
+    sizes: dict[str, int]
+    weights: dict[str, Tensor]
+
+    def build(self, device: torch.device | str = "cpu") -> Any:
+        model = build_toy(self.sizes, device).to(self.weights["embed.weight"].dtype)
+        for name, view in toy_weights(model).items():
+            view.copy_(self.weights[name].view(view.shape))
+        return model.eval()
+
+    def __repr__(self) -> str:
+        return f"SavedToy({self.sizes['n_layers']} layers, d_model {self.sizes['d_model']}; build() makes the model)"
+
+
+def save_toy(model: Any, path: PathLike) -> None:
+    """Save a model that `toy_transformer` made, trained or not."""
+    sizes = toy_sizes(model)
+    SavedToy(sizes, {name: view.flatten() for name, view in toy_weights(model).items()}).save(path)
+
+
+def load_toy(path: PathLike, *, device: torch.device | str = "cpu") -> Any:
+    """Reopen a saved toy as a model of the installed host."""
+    saved = load(path)
+    if not isinstance(saved, SavedToy):
+        raise ValueError(f"{path} holds a {type(saved).__name__}, not a toy model. Open it with load.")
+    return saved.build(device)
+
+
+def check_world(world: Any) -> None:
+    if not isinstance(world, World):
+        raise TypeError(f"world must be a World, such as worlds.five_factors(), but got {type(world).__name__}.")
+
+
+def sequence_length(host: Host, world: World, length: int | None) -> int:
+    """How many tokens follow BOS, once it is clear that the model can read this world."""
+    check_world(world)
+    if host.d_vocab != world.vocab_size + 1:
+        raise ValueError(
+            f"the model's vocabulary has {host.d_vocab:,} tokens, but this world needs {world.vocab_size + 1:,}: "
+            f"its own {world.vocab_size:,}, and BOS. Build the model with toy_transformer(world)."
+        )
+    length = max(1, host.n_ctx - 1) if length is None else check_int("length", length, 1)
+    if length >= host.n_ctx:
+        raise ValueError(
+            f"BOS and {length} tokens do not fit in the model's context of {host.n_ctx}. Lower length=, or build "
+            "the model with a larger n_ctx."
+        )
+    return length

@@ -1,0 +1,154 @@
+"""Training a model on a world."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import pandas as pd
+import torch
+from jaxtyping import Float, Int
+from torch import Tensor
+
+from tl_jacobian.core.checks import check_between, check_choice, check_fits, check_int
+from tl_jacobian.core.runs import progress_bar
+from tl_jacobian.core.table import Table
+from tl_jacobian.factors import plots
+from tl_jacobian.factors.report import probe_factors
+from tl_jacobian.factors.toy import sequence_length
+from tl_jacobian.host.model import Host
+from tl_jacobian.worlds import World
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+    from matplotlib.figure import Figure
+
+PROBE_FRACTIONS = (0.0, 0.05, 0.1, 0.2, 0.3, 0.45, 0.7, 1.0)
+SEQUENCES_AT_ONCE = 4096
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class TrainingHistory(Table):
+    """A row for each `step`, from 0 for the untrained model, each measured on a fresh batch.
+
+    `loss` is the cross-entropy against the targets, and `kl` is from the optimal predictor. `dims`, `r2` and
+    `overlap` are filled in at the probed steps.
+    """
+
+    def plot(self, ax: Axes | None = None) -> Axes:
+        """The KL from the optimal predictor."""
+        return plots.training_curve(self.table, "kl", ax)
+
+    def plot_probes(self) -> Figure:
+        """The KL, dimension, R² and overlap over training."""
+        return plots.training(self.table)
+
+    def __repr__(self) -> str:
+        last = self.table.iloc[-1]
+        return f"TrainingHistory({last['step']:.0f} steps, final KL {last['kl']:.4f})"
+
+
+def train_on_world(
+    model: Any,
+    world: World,
+    *,
+    steps: int = 1000,
+    targets: str = "exact",
+    batch_size: int = 128,
+    learning_rate: float = 2e-3,
+    decay: bool = True,
+    length: int | None = None,
+    probe_at: Iterable[int] | None = None,
+    seed: int = 0,
+    progress: bool = True,
+) -> TrainingHistory:
+    """Train the model in place with Adam, on fresh sequences. After Ctrl-C it is as its last whole step left it.
+
+    Args:
+        targets: "exact" uses the world's own next-token distribution, which has the same expected gradient as
+            the "sampled" next token, and far less noise.
+        decay: warm the learning rate up over 5% of the steps, and take it down to zero over the last half.
+        length: tokens after BOS; by default, as many as the model reads.
+        probe_at: the steps after which to run a small `probe_factors`; by default, eight.
+    """
+    host = Host(model)
+    length = sequence_length(host, world, length)
+    check_choice("targets", targets, ("exact", "sampled"))
+    steps, batch_size = check_int("steps", steps, 1), check_int("batch_size", batch_size, 1)
+    check_between("learning_rate", learning_rate, 0, math.inf)
+    check_fits("a batch's logits", 32 * batch_size * (length + 1) * host.d_vocab, "Lower batch_size.", host.device)
+    if probe_at is None:
+        has_beliefs = all(factor.n_states > 1 for factor in world.factors)
+        probe_at = [round(fraction * steps) for fraction in PROBE_FRACTIONS if has_beliefs]
+    probed = {check_int("each step in probe_at", step, 0, steps) for step in probe_at}
+    parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    if not parameters:
+        raise ValueError("every parameter of the model is frozen. Call model.requires_grad_(True) first.")
+
+    rows = []
+    with (
+        host.mode(training=True),
+        torch.enable_grad(),
+        _private_state(parameters, host.device, seed),
+        progress_bar(steps, "Training", "step", progress) as bar,
+    ):
+        # The fused update is one call, so Ctrl-C cannot land in the middle of it.
+        optimiser = torch.optim.Adam(parameters, learning_rate, betas=(0.9, 0.98), fused=True)
+        source = training_batches(world, batch_size, length, seed, host.device, host.work_dtype)
+        for step, (inputs, following, optimal) in zip(range(steps + 1), source):
+            log_probs = host.forward(inputs).log_softmax(-1, dtype=optimal.dtype)[..., : world.vocab_size]
+            exact_loss = -(optimal * log_probs).sum(-1).mean()
+            loss = exact_loss if targets == "exact" else -log_probs.gather(-1, following[..., None]).mean()
+            entropy = -(optimal * optimal.clamp(min=1e-30).log()).sum(-1).mean()
+            row = {"step": step, "loss": loss.item(), "kl": (exact_loss - entropy).item()}
+            if not math.isfinite(row["loss"]):
+                raise ValueError(f"the loss is not finite at step {step}. Lower learning_rate.")
+            if step in probed:
+                # A seed far from the one that draws the batches.
+                options: dict[str, Any] = {"n": 1024, "frozen": 2, "length": length, "seed": seed + 2**31}
+                report = probe_factors(model, world, baseline=False, progress=False, **options)
+                row |= {"dims": report.dims, "r2": float(report.r2.mean()), "overlap": report.mean_overlap}
+            rows.append(row)
+            if step < steps:
+                share = min(1, (step + 1) / (0.05 * steps), 2 * (1 - step / steps)) if decay else 1
+                optimiser.param_groups[0]["lr"] = learning_rate * share
+                optimiser.zero_grad()
+                loss.backward()
+                optimiser.step()
+                bar.update()
+
+    settings = {"steps": steps, "targets": targets, "batch_size": batch_size, "learning_rate": learning_rate}
+    return TrainingHistory(
+        pd.DataFrame(rows, columns=["step", "loss", "kl", "dims", "r2", "overlap"]),
+        host.provenance(steps * batch_size, world=repr(world), length=length, decay=decay, seed=int(seed), **settings),
+    )
+
+
+def training_batches(
+    world: World, batch_size: int, length: int, seed: int, device: torch.device, dtype: torch.dtype
+) -> Iterator[tuple[Int[Tensor, "batch pos"], Int[Tensor, "batch pos"], Float[Tensor, "batch pos vocab"]]]:
+    """Endless inputs, next tokens and their true distributions. Many batches are drawn at once."""
+    seeds = torch.Generator().manual_seed(seed)
+    count = max(1, SEQUENCES_AT_ONCE // batch_size) * batch_size
+    while True:
+        sample = world.sample(count, length + 1, seed=int(torch.randint(2**62, (), generator=seeds)), device=device)
+        tokens = sample.with_bos()
+        for start in range(0, count, batch_size):
+            rows = slice(start, start + batch_size)
+            yield tokens[rows, :-1], tokens[rows, 1:], world.predict([s[rows, :-1] for s in sample.states], dtype)
+
+
+@contextmanager
+def _private_state(parameters: list[Any], device: torch.device, seed: int) -> Iterator[None]:
+    """Seed any dropout, and afterwards put back the user's gradients and random state."""
+    gradients = [parameter.grad for parameter in parameters]
+    with torch.random.fork_rng(devices=range(torch.cuda.device_count()) if device.type == "cuda" else []):
+        (torch.cuda if device.type == "cuda" else torch.default_generator).manual_seed(seed)
+        try:
+            yield
+        finally:
+            for parameter, gradient in zip(parameters, gradients):
+                parameter.grad = gradient

@@ -1,0 +1,44 @@
+"""Reading activations over a set of prompts."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+
+import torch
+from jaxtyping import Bool, Float
+from torch import Tensor
+
+from tl_jacobian.core.runs import progress_bar
+from tl_jacobian.host.model import Host
+from tl_jacobian.host.prompts import Tokens, batches
+
+
+def read_activations(
+    host: Host, prompts: Sequence[Tokens], sites: Sequence[str], progress: bool
+) -> Iterator[tuple[list[int], Bool[Tensor, "batch pos"], dict[str, Float[Tensor, "batch pos width"]]]]:
+    """For each batch: its prompts' indices, which tokens are real, and the activations, with heads side by side."""
+    taps = {site: host.tap(site) for site in sites}
+    size = host.batch_tokens(extra_bytes=len(sites) * host.token_bytes // 4)
+    with progress_bar(len(prompts), "Activations", "prompt", progress) as bar:
+        for rows, tokens in batches(prompts, size, pad=host.hooks.portable):
+            real = torch.arange(tokens.shape[1]) < torch.tensor([len(prompts[row]) for row in rows])[:, None]
+            found = {}
+            for site, activation in host.read(tokens, taps).items():
+                if activation.shape[:2] != tokens.shape or site.endswith(("pattern", "scores")):
+                    raise ValueError(f"{site} does not hold a vector for each token. Change at=.")
+                found[site] = activation.flatten(2).to("cpu", host.work_dtype)
+                broken = (real & ~found[site].isfinite().all(-1)).any(1)
+                if broken.any():
+                    row = rows[int(broken.int().argmax())]
+                    raise ValueError(f"the activation at {site} is not finite (NaN or infinity) for prompt {row}.")
+            yield rows, real, found
+            bar.update(len(rows))
+
+
+def read_all(host: Host, prompts: Sequence[Tokens], site: str, where: int | slice, progress: bool) -> Tensor:
+    """Each prompt's activations at one position or a slice of them, stacked in the prompts' order."""
+    found: list[Tensor] = [torch.empty(0)] * len(prompts)
+    for rows, _, activations in read_activations(host, prompts, [site], progress):
+        for row, activation in zip(rows, activations[site]):
+            found[row] = activation[: len(prompts[row])][where].clone()
+    return torch.stack(found)

@@ -1,0 +1,1 @@
+"""Extended logit matrices, their rank, and generation from other prompts."""

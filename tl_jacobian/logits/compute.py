@@ -1,0 +1,141 @@
+"""Building extended logit matrices."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+from jaxtyping import Float
+from torch import Tensor
+
+from tl_jacobian.core.checks import check_choice, check_fits
+from tl_jacobian.core.runs import Run, digest
+from tl_jacobian.core.storage import PathLike
+from tl_jacobian.host.prompts import Prompts, Tokens, longest_first, read_prompts
+from tl_jacobian.logits.columns import LOGITS_AT_ONCE, Entries, centred, read_columns, top_tokens
+from tl_jacobian.logits.grid import Grid
+from tl_jacobian.logits.matrix import LogitMatrix, row_factor
+from tl_jacobian.logits.sources import Source, open_source
+
+
+def logit_matrix(
+    model: Any,
+    histories: Prompts,
+    futures: Prompts,
+    *,
+    columns: int | str | Tensor | Sequence[int] = 50,
+    choose: str = "probable",
+    prefixes: bool = False,
+    at: str | Sequence[str] | None = None,
+    memory: float | None = None,
+    checkpoint: PathLike | None = None,
+    distributed: bool = False,
+    progress: bool = True,
+) -> Any:
+    """The logit of each token after each history and future, less the mean over the whole vocabulary.
+
+    `model` is a TransformerLens model, or any function from tokens to logits. History and future are tokenised
+    apart and joined as tokens. Futures get no BOS, and `""` or `[]` is the empty future.
+
+    Args:
+        columns: how many tokens to keep for each future, or their ids, or "all". With "all", a transformer's
+            exact whole-vocabulary spectrum is found without building the matrix.
+        choose: how a count picks its tokens. "probable" takes the most probable after the future alone, and
+            "largest" those with the largest entries over these histories, which costs a second pass.
+        prefixes: add every prefix of each future, the empty one included, after the given futures.
+        at: read a residual site through the final norm and unembedding. For a list of sites, the result is a
+            dict with a `LogitMatrix` for each, from one pass.
+        memory, checkpoint, distributed: as in `layer_jacobians`.
+    """
+    check_choice("choose", choose, ("probable", "largest"))
+    sites: list[Any] = [at] if at is None or isinstance(at, str) else list(dict.fromkeys(at))
+    if not sites:
+        raise ValueError("at is empty. Pass at least one site, or None for the model's output.")
+    source = open_source(model, sites)
+    rows = read_prompts(source, histories, noun="history")
+    ends = read_futures(source, futures, rows, prefixes)
+    wanted = read_columns(columns, len(ends), source.d_vocab)
+    if wanted is None and source.readout is None:  # Nothing to exploit, so the matrix is built.
+        wanted = torch.arange(source.d_vocab).expand(len(ends), -1)
+    capped = source.readout is not None and bool(source.readout.softcap)
+    width = source.width + (not capped) if wanted is None else wanted if isinstance(wanted, int) else wanted.shape[1]
+    shape = (len(sites), len(rows), len(ends), width)
+    check_fits(
+        f"a logit matrix of {len(rows):,} histories x {len(ends):,} futures x {width:,} columns",
+        torch.Size(shape).numel() * source.dtype.itemsize,
+        "Pass fewer histories, futures or columns=.",
+    )
+
+    with source.measuring():
+        token_ids = wanted
+        if isinstance(wanted, int):
+            ranked_after = rows if choose == "largest" else [(source.bos or 0,)]
+            output = source if sites == [None] else open_source(model)
+            token_ids = top_tokens(output, ranked_after, ends, wanted, memory)
+        assert not isinstance(token_ids, int)
+        grid, entries = Grid(source, ends, max(map(len, rows)), memory), Entries(source, token_ids)
+        values = torch.zeros(shape, dtype=source.dtype)
+
+        def work(order: Sequence[int], tick: Callable[[int], Any]) -> Iterator[int]:
+            for batch, tokens in grid.batches(rows, order):
+                cells = 0
+                for cell in grid.cells(batch, tokens):
+                    block = entries(cell).cpu()
+                    if not block.isfinite().all():
+                        _, row, future, _ = (~block.isfinite()).nonzero()[0].tolist()
+                        raise ValueError(
+                            f"the logits after history {cell.histories[row]} and future {cell.futures[future]} "
+                            "are not finite (NaN or infinity). Check the weights and the active hooks."
+                        )
+                    values[:, torch.tensor(cell.histories)[:, None], torch.tensor(cell.futures)] = block
+                    shown, cells = cells // len(ends), cells + len(cell.histories) * len(cell.futures)
+                    tick(cells // len(ends) - shown)
+                yield len(batch)
+
+        provenance = source.provenance(
+            len(rows), futures=digest(ends), columns="all" if token_ids is None else width, vocabulary=source.d_vocab
+        )
+        run = Run(
+            provenance,
+            [rows, sites, None if token_ids is None or width == source.d_vocab else token_ids.tolist()],
+            lambda: source.states(torch.tensor([max(rows, key=len)])).mean(2),
+            checkpoint=checkpoint,
+            distributed=distributed,
+            progress=progress,
+        )
+        run.add_up(longest_first(rows), {"values": values}, work, "Logits", "history")
+
+        results = {}
+        for site, numbers in zip(sites, values):
+            found = dataclasses.replace(provenance.with_options(at=site), route=grid.route)
+            if token_ids is None and capped:
+                numbers = row_factor(_softcapped_blocks(source, numbers), len(rows))[:, None]
+                found = found.with_options(gram_only=True)
+            results[site] = LogitMatrix(numbers, token_ids, tuple(rows), tuple(ends), found)
+    return results[at] if at is None or isinstance(at, str) else results
+
+
+def read_futures(source: Source, futures: Prompts, histories: Sequence[Tokens], prefixes: bool) -> list[Tokens]:
+    ends = read_prompts(source, futures, noun="future", continuation=True)
+    row, end = (max(range(len(parts)), key=lambda i: len(parts[i])) for parts in (histories, ends))
+    if (length := len(histories[row]) + len(ends[end])) > source.n_ctx:
+        raise ValueError(
+            f"history {row} and future {end} have {length:,} tokens together, but the context of "
+            f"{source.name} holds at most {source.n_ctx:,}. Shorten the histories or the futures."
+        )
+    if not prefixes:
+        return ends
+    given = set(ends)
+    shorter = dict.fromkeys(future[:length] for future in ends for length in range(len(future)))
+    return ends + [prefix for prefix in shorter if prefix not in given]
+
+
+def _softcapped_blocks(
+    source: Source, states: Float[Tensor, "history future width"]
+) -> Iterator[Float[Tensor, "history column"]]:
+    """The whole-vocabulary matrix, a future at a time."""
+    step = max(1, LOGITS_AT_ONCE // source.d_vocab)
+    for future in states.unbind(1):
+        yield torch.cat([centred(source.logits(some)).cpu() for some in future.split(step)])

@@ -1,0 +1,165 @@
+"""Generating a target's continuation from other prompts."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import pandas as pd
+import torch
+from jaxtyping import Float, Int
+from torch import Tensor
+
+from tl_jacobian.core.checks import check_int
+from tl_jacobian.core.provenance import Provenance
+from tl_jacobian.core.runs import progress_bar
+from tl_jacobian.core.storage import Savable
+from tl_jacobian.core.table import Table
+from tl_jacobian.host.prompts import Prompts, Tokens, read_prompt, token_text
+from tl_jacobian.logits import plots
+from tl_jacobian.logits.columns import centred
+from tl_jacobian.logits.continuation import Continuation, draw
+from tl_jacobian.logits.sources import Source, open_source
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
+SHORT_CONTEXT = 5
+SHOWN_TOKENS = 10
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class GenerationTrace(Table):
+    """Each step of one linear generation, against the truth and both baselines.
+
+    `candidates` has the likeliest tokens of each step, with their probability under the three distributions.
+    """
+
+    tokens: Int[Tensor, " step"]
+    candidates: pd.DataFrame
+
+    def plot(self, ax: Axes | None = None, *, measure: str = "tv") -> Axes:
+        """The distance to the truth at each step: "tv" for total variation, or "kl"."""
+        return plots.distances(self.table, measure, ax)
+
+    def plot_step(self, step: int, ax: Axes | None = None) -> Axes:
+        """The true, extended and one-step distributions of the next token."""
+        step = check_int("step", step, 0, len(self.tokens) - 1)
+        return plots.distributions(self.candidates[self.candidates["step"] == step], step, ax)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class LinearGenerator(Savable):
+    """Next-token logits for the target, as Σ coefficientsᵢ · (the logits after referenceᵢ).
+
+    `one_step_coefficients` are the baseline that is fitted on the empty future alone.
+    """
+
+    coefficients: Float[Tensor, " reference"]
+    one_step_coefficients: Float[Tensor, " reference"]
+    target: Tokens
+    references: tuple[Tokens, ...]
+    provenance: Provenance
+
+    def next_logits(self, model: Any, continuation: Prompts = ()) -> Float[Tensor, " vocab"]:
+        """The centred logits after the target and `continuation`, without running the target."""
+        source = open_source(model)
+        tokens = read_prompt(source, continuation, "continuation", continuation=True)
+        self._check(source, self.references, len(tokens))
+        with source.measuring():
+            run = Continuation(source, [reference + tokens for reference in self.references])
+            return _combine(source, self.coefficients[None], run.states)[0]
+
+    def generate(
+        self, model: Any, n_tokens: int, *, temperature: float = 1.0, seed: int = 0, progress: bool = True
+    ) -> Int[Tensor, " step"]:
+        """Sample a continuation of the target. The model sees the references and never the target."""
+        source = open_source(model)
+        self._check(source, self.references, check_int("n_tokens", n_tokens, 1) - 1)
+        generator = torch.Generator().manual_seed(seed)
+        tokens: list[Tensor] = []
+        with source.measuring(), progress_bar(n_tokens, "Generating", "token", progress) as bar:
+            run = Continuation(source, self.references)
+            for _ in range(n_tokens):
+                if tokens:
+                    run.extend(tokens[-1])
+                tokens.append(draw(_combine(source, self.coefficients[None], run.states), temperature, generator))
+                bar.update()
+        return torch.cat(tokens)
+
+    def trace(
+        self, model: Any, n_tokens: int, *, temperature: float = 1.0, seed: int = 0, progress: bool = True
+    ) -> GenerationTrace:
+        """Generate as `generate` does, and also run the target, to measure each step. See `compare`."""
+        source = open_source(model)
+        prompts = (*self.references, self.target)
+        self._check(source, prompts, check_int("n_tokens", n_tokens, 1) - 1)
+        generator = torch.Generator().manual_seed(seed)
+        both = torch.stack([self.coefficients, self.one_step_coefficients])
+        lead = self.target[:1] if self.target[0] == source.bos else ()
+        tokens: list[Tensor] = []
+        rows, candidates = [], []
+        with source.measuring(), progress_bar(n_tokens, "Comparing", "token", progress) as bar:
+            run = Continuation(source, prompts)
+            for step in range(n_tokens):
+                if tokens:
+                    run.extend(tokens[-1])
+                short = torch.tensor([lead + run.prompts[-1][len(lead) :][-SHORT_CONTEXT:]])
+                fits = _combine(source, both, run.states[:-1])
+                real = source.logits(torch.stack([run.states[-1], source.states(short)[0, 0, -1]])).cpu()
+                truth, short_context, extended, one_step = torch.cat([real, fits]).double().log_softmax(-1)
+                tokens.append(draw(fits[:1], temperature, generator))
+                row = {"step": step, "token": token_text(source, int(tokens[-1]))}
+                for suffix, guess in (("", extended), ("_one_step", one_step), ("_short_context", short_context)):
+                    row[f"kl{suffix}"] = max(0.0, float((truth.exp() * (truth - guess)).sum()))
+                    row[f"tv{suffix}"] = float((truth.exp() - guess.exp()).abs().sum() / 2)
+                rows.append(row)
+                shown = torch.stack([truth, extended, one_step]).exp()
+                top = shown.amax(0).topk(min(SHOWN_TOKENS, len(truth))).indices
+                for token in top[truth[top].argsort(descending=True)].tolist():
+                    candidates.append((step, token_text(source, token), *shown[:, token].tolist()))
+                bar.update()
+        return GenerationTrace(
+            pd.DataFrame(rows),
+            self.provenance.with_options(temperature=float(temperature), seed=int(seed)),
+            torch.cat(tokens),
+            pd.DataFrame(candidates, columns=["step", "token", "true", "extended", "one_step"]),
+        )
+
+    def compare(self, model: Any, n_tokens: int, **options: Any) -> pd.DataFrame:
+        """For each generated `step`, `kl` (from the truth) and `tv` of the next-token distribution.
+
+        The same measures end in `_one_step` for the fit on the empty future alone, and in `_short_context` for
+        the true model given only the last five tokens. The options are those of `generate`.
+        """
+        return self.trace(model, n_tokens, **options).to_frame()
+
+    def to_frame(self) -> pd.DataFrame:
+        columns = {"coefficient": self.coefficients, "one_step_coefficient": self.one_step_coefficients}
+        return pd.DataFrame({name: x.numpy() for name, x in columns.items()}).rename_axis("reference").reset_index()
+
+    def _check(self, source: Source, prompts: Sequence[Tokens], n_more: int) -> None:
+        if source.d_vocab != self.provenance.options["vocabulary"]:
+            raise ValueError(f"this generator was fitted on {self.provenance.model}, which has another vocabulary.")
+        if (length := max(map(len, prompts)) + n_more) > source.n_ctx:
+            raise ValueError(
+                f"the longest prompt would grow to {length:,} tokens, but the context of {source.name} holds at "
+                f"most {source.n_ctx:,}. Ask for fewer tokens."
+            )
+
+    def __repr__(self) -> str:
+        ridge = self.provenance.options["ridge"]
+        return f"LinearGenerator({self.provenance.model}, {len(self.references)} references, ridge {ridge:.2g})"
+
+
+def _combine(
+    source: Source, coefficients: Float[Tensor, "fit reference"], states: Float[Tensor, "reference width"]
+) -> Float[Tensor, "fit vocab"]:
+    weights, readout = coefficients.to(states.device), source.readout
+    if readout is None or readout.softcap:
+        return (weights @ centred(source.logits(states)).double()).to(states.dtype).cpu()
+    # The logits are affine in the state, so the states are combined first. The bias counts Σc times.
+    mixed = torch.cat([weights @ states.double(), torch.zeros_like(states[:1])])
+    logits = centred(source.logits(mixed))
+    return (logits[:-1] + (weights.sum(1, keepdim=True).to(logits) - 1) * logits[-1]).cpu()

@@ -1,0 +1,101 @@
+"""The model's state after every history followed by every future, with as few tokens run as it allows."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import torch
+from jaxtyping import Float, Int
+from torch import Tensor
+
+from tl_jacobian.host.cache import CachedPass, Past
+from tl_jacobian.host.prompts import Tokens, batches
+from tl_jacobian.logits.packing import Pack, pack
+from tl_jacobian.logits.sources import Source, States, Transformer
+
+# Larger trees waste attention on tokens that cannot see each other, and smaller ones copy the cache more.
+TREE_TOKENS = 64
+
+
+@dataclass(frozen=True)
+class Cell:
+    """The states for some histories and some futures, given by their indices."""
+
+    histories: Sequence[int]
+    futures: Sequence[int]
+    states: Float[Tensor, "site history future width"]
+
+
+class Grid:
+    """Runs histories against a fixed list of futures, by the best of four routes.
+
+    "trees" runs each history once, and packs its futures into masked trees that share their prefixes.
+    "cache" also runs each history once, with a row for each future. "rows" has no cache, and runs history and
+    future together. "plain" does not even let a future serve its prefixes: a hook may treat the last token
+    specially.
+    """
+
+    def __init__(self, source: Source, futures: Sequence[Tokens], longest_history: int, memory: float | None) -> None:
+        self.source = source
+        self.size = source.batch_tokens(memory)
+        self.empty = [index for index, future in enumerate(futures) if not future]
+        longest = max(map(len, futures))
+        if not source.is_transparent:
+            self.route = "plain"
+            packs = [Pack(list(f), [], [index], [len(f) - 1]) for index, f in enumerate(futures) if f]
+        elif source.cache and longest and source.cache.trees(longest_history + max(longest, TREE_TOKENS)):
+            self.route, packs = "trees", pack(futures, min(TREE_TOKENS, self.size))
+        else:
+            self.route = "cache" if source.cache and longest and source.cache.rows else "rows"
+            packs = pack(futures, 0)
+        self.groups: list[list[Pack]] = [[one] for one in packs]  # Packs that can share a batch.
+        self.masks = [one.visible() for one in packs] if self.route == "trees" else None
+        if self.route != "trees":
+            by_length = defaultdict(list)
+            for one in packs:
+                by_length[len(one.tokens)].append(one)
+            self.groups = list(by_length.values())
+
+    def batches(self, histories: Sequence[Tokens], order: Sequence[int] | None = None) -> Iterator[tuple[list[int], Int[Tensor, "history pos"]]]:
+        """Histories of one length at a time, so that nothing is padded."""
+        return batches(histories, self.size, pad=False, order=order)
+
+    def cells(self, rows: Sequence[int], tokens: Int[Tensor, "history pos"]) -> Iterator[Cell]:
+        """Cells that cover every future once for this batch of histories."""
+        source, past = self.source, None
+        if self.route in ("trees", "cache"):
+            assert isinstance(source, Transformer)
+            first = CachedPass(source.host, tokens)
+            own = source.states(tokens, **first.options)
+            past = first.extended()
+        elif self.empty:
+            own = source.states(tokens)
+        if self.empty:
+            yield Cell(rows, self.empty, own[:, :, -1:].expand(-1, -1, len(self.empty), -1))
+
+        for number, group in enumerate(self.groups):
+            # A cached token is not computed again, but it is copied.
+            cost = len(group[0].tokens) + (tokens.shape[1] // 8 if past else tokens.shape[1])
+            n_packs = max(1, min(len(group), self.size // cost))
+            n_rows = -(-len(rows) // -(-len(rows) // max(1, self.size // (cost * n_packs))))  # Even batches.
+            for start in range(0, len(rows), n_rows):
+                some = slice(start, start + n_rows)
+                for first_pack in range(0, len(group), n_packs):
+                    packs = group[first_pack : first_pack + n_packs]
+                    mask = self.masks[number] if self.masks else None
+                    states = self._run(tokens[some], past.select(some) if past else None, packs, mask)
+                    which = [n for n, one in enumerate(packs) for _ in one.futures]
+                    columns = [column for one in packs for column in one.columns]
+                    futures = [future for one in packs for future in one.futures]
+                    yield Cell(rows[some], futures, states.unflatten(1, (-1, len(packs)))[:, :, which, columns])
+
+    def _run(self, histories: Int[Tensor, "history pos"], past: Past | None, packs: list[Pack], mask: Tensor | None) -> States:
+        """States at the packs' own tokens, with a row for each history and pack."""
+        new = torch.tensor([one.tokens for one in packs]).repeat(len(histories), 1)
+        if past is None:
+            joined = torch.cat([histories.repeat_interleave(len(packs), 0), new], 1)
+            return self.source.states(joined)[:, :, histories.shape[1] :]
+        assert isinstance(self.source, Transformer)
+        return self.source.states(new, **CachedPass(self.source.host, new, past.repeat(len(packs)), mask).options)

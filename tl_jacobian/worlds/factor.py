@@ -1,0 +1,79 @@
+"""One generalised hidden Markov model: P(z) = ηTᶻ1, and then η ← ηTᶻ / P(z)."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import torch
+from einops import rearrange
+from jaxtyping import Float, Int
+from torch import Tensor
+
+from tl_jacobian.core.storage import Savable
+
+FREE = -1  # A subtoken that is left for the factor to draw.
+
+
+@dataclass(frozen=True)
+class Walk:
+    """`beliefs[:, t]` is before subtoken t, which had probability `probs[:, t]`."""
+
+    subtokens: Int[Tensor, "n length"]
+    beliefs: Float[Tensor, "n length+1 d"]
+    probs: Float[Tensor, "n length"]
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Factor(Savable):
+    """`control[z]` is the variant in use when the previous factor emits z. With no `control` there is one."""
+
+    name: str
+    operators: Float[Tensor, "variant token d d"]
+    start: Float[Tensor, " d"]
+    normaliser: Float[Tensor, " d"]
+    control: tuple[int, ...] | None = None
+
+    @property
+    def vocab_size(self) -> int:
+        return self.operators.shape[1]
+
+    @property
+    def n_states(self) -> int:
+        return len(self.start)
+
+    def by_cause(self, device: torch.device) -> Float[Tensor, "cause token d d"]:
+        """The operators for each subtoken of the previous factor, or for all alike."""
+        return self.operators[list(self.control or [0])].to(device)
+
+    def emissions(self, device: torch.device) -> Float[Tensor, "d cause token"]:
+        """η times this is the probability of each subtoken."""
+        return rearrange(self.by_cause(device) @ self.normaliser.to(device), "cause token d -> d cause token")
+
+    def walk(
+        self,
+        given: Int[Tensor, "n length"],
+        causes: Int[Tensor, "n length"] | None,
+        generator: torch.Generator | None = None,
+    ) -> Walk:
+        """Filter the `given` subtokens. With a `generator`, those that are FREE are drawn on the way."""
+        (n, length), device = given.shape, given.device
+        operators, normaliser = self.by_cause(device).flatten(0, 1), self.normaliser.to(device)
+        thresholds = self.emissions(device).cumsum(-1)
+        subtokens = given.T.contiguous().clone()
+        beliefs = torch.empty(length + 1, n, self.n_states, dtype=torch.float64, device=device)
+        probs = torch.empty(length, n, dtype=torch.float64, device=device)
+        beliefs[0] = self.start
+        for t in range(length):
+            cause = causes[:, t] if self.control and causes is not None else None
+            if generator is not None:
+                bounds = (beliefs[t] @ thresholds.flatten(1)).view(n, -1, self.vocab_size)
+                bounds = bounds[:, 0] if cause is None else bounds[torch.arange(n, device=device), cause]
+                uniform = torch.rand(n, 1, generator=generator, dtype=torch.float64, device=device)
+                drawn = (uniform * bounds[:, -1:] >= bounds[:, :-1]).sum(1)
+                subtokens[t] = torch.where(subtokens[t] == FREE, drawn, subtokens[t])
+            index = subtokens[t] if cause is None else cause * self.vocab_size + subtokens[t]
+            moved = torch.bmm(beliefs[t, :, None], operators.index_select(0, index))[:, 0]
+            probs[t] = moved @ normaliser
+            # Entries can be negative, so there is no filtering in log space. Each step is normalised instead.
+            torch.div(moved, probs[t, :, None], out=beliefs[t + 1])
+        return Walk(subtokens.T, beliefs.transpose(0, 1), probs.T)

@@ -1,0 +1,227 @@
+"""A world: factors that emit one token together."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import torch
+from jaxtyping import Float, Int
+from torch import Tensor
+
+from tl_jacobian.core.checks import check_fits, check_int
+from tl_jacobian.core.storage import Savable
+from tl_jacobian.worlds import joint
+from tl_jacobian.worlds.factor import FREE, Factor, Walk
+
+IMPOSSIBLE = 1e-14  # A token this unlikely has probability zero, up to rounding.
+MAX_ENUMERATED = 2**22
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class World(Savable):
+    """Tokens are mixed radix over the factors' subtokens, with factor 0 most significant.
+
+    `noise` is None, "channel" or "mixture". Sequences never include BOS, and entry t of a result is after
+    token t. Probabilities and beliefs are float64, on the device of the tokens.
+    """
+
+    factors: tuple[Factor, ...]
+    noise: str | None = None
+    epsilon: float = 0.0
+
+    @property
+    def vocab_size(self) -> int:
+        return math.prod(self.vocab_sizes)
+
+    @property
+    def vocab_sizes(self) -> list[int]:
+        return [factor.vocab_size for factor in self.factors]
+
+    @property
+    def bos(self) -> int:
+        """The id just past the world's own tokens."""
+        return self.vocab_size
+
+    @property
+    def factored_dims(self) -> int:
+        return sum(factor.n_states - 1 for factor in self.factors)
+
+    @property
+    def joint_dims(self) -> int:
+        return math.prod(factor.n_states for factor in self.factors) - 1
+
+    @property
+    def is_independent(self) -> bool:
+        return not self.noise and not any(factor.control for factor in self.factors)
+
+    def sample(self, n: int, length: int, *, seed: int = 0, device: torch.device | str = "cpu") -> Sample:
+        shape = check_int("n", n, 1), check_int("length", length, 1)
+        per_token = 8 * sum(factor.n_states + 3 for factor in self.factors)
+        check_fits(f"a sample of {n:,} x {length:,} tokens", n * length * per_token, "Lower n.", device)
+        generator = torch.Generator(device).manual_seed(seed)
+        given = [torch.full(shape, FREE, device=device)] * len(self.factors)
+        if self.noise:
+            replaced = torch.rand(shape, generator=generator, dtype=torch.float64, device=device) < self.epsilon
+            uniform = torch.randint(self.vocab_size, shape, generator=generator, device=device)
+            if self.noise == "mixture":
+                given = [torch.where(replaced, z, FREE) for z in self.split(uniform)]
+        walks = self._walk(given, generator)
+        tokens = self.join([walk.subtokens for walk in walks])
+        if self.noise == "channel":
+            return Sample(torch.where(replaced, uniform, tokens), self)
+        if self.noise:
+            self._refuse_impossible(tokens, torch.stack([walk.probs for walk in walks]))
+        return Sample(tokens, self, [walk.beliefs for walk in walks])
+
+    def beliefs(self, tokens: Any) -> list[Float[Tensor, "n length d"]]:
+        """Each factor's belief after each token. Under the noisy channel these are marginals."""
+        return self.factor_beliefs([state[:, 1:] for state in self.filter(tokens)[0]])
+
+    def joint_beliefs(self, tokens: Any) -> Float[Tensor, "n length joint"]:
+        ids = self._read(tokens)
+        joint.check_joint_fits(self.factors, 2 * ids.numel(), ids.device)
+        return joint.kronecker([state[:, 1:] for state in self.filter(ids)[0]])
+
+    def log_prob(self, tokens: Any) -> Float[Tensor, " n"]:
+        return self.filter(tokens)[1].log().sum(1)
+
+    def next_token_probs(self, tokens: Any) -> Float[Tensor, "n length vocab"]:
+        """The distribution of the token that follows each token."""
+        return self.predict([state[:, 1:] for state in self.filter(tokens)[0]])
+
+    def optimal_loss(self, length: int = 8, *, seed: int = 0) -> float:
+        """The least possible mean cross-entropy, in nats, over the first `length` tokens.
+
+        It is exact where the sequences can be enumerated, a factor at a time if they are independent.
+        Otherwise it is the mean of the exact entropies along 8,192 sampled sequences.
+        """
+        length = check_int("length", length, 1)
+        if self.is_independent and len(self.factors) > 1:
+            return sum(World((factor,)).optimal_loss(length, seed=seed) for factor in self.factors)
+        if self.vocab_size**length > MAX_ENUMERATED:
+            states = self.sample(8192, length, seed=seed).states
+            entropies = (torch.special.entr(self.predict([s[:, t] for s in states])).sum() for t in range(length))
+            return float(sum(entropies)) / (8192 * length)
+        tokens = torch.zeros(1, 0, dtype=torch.long)
+        for t in range(length):
+            states, probs = self.filter(tokens, check=False)
+            following = self.predict([state[:, -1] for state in states])
+            if t + 1 < length:
+                rows, ids = (following > IMPOSSIBLE).nonzero().T
+                tokens = torch.cat([tokens[rows], ids[:, None]], 1)
+        return float(torch.special.entr(probs.prod(1, keepdim=True) * following).sum()) / length
+
+    def split(self, tokens: Int[Tensor, "..."]) -> list[Int[Tensor, "..."]]:
+        """Each factor's subtokens."""
+        return list(torch.unravel_index(tokens, self.vocab_sizes))
+
+    def join(self, subtokens: Sequence[Int[Tensor, "..."]]) -> Int[Tensor, "..."]:
+        tokens = subtokens[0]
+        for size, subtoken in zip(self.vocab_sizes[1:], subtokens[1:]):
+            tokens = tokens * size + subtoken
+        return tokens.contiguous()
+
+    def marginals(self, probs: Float[Tensor, "... vocab"]) -> list[Float[Tensor, "... token"]]:
+        """Each factor's share of a distribution over tokens, such as a model's. A BOS entry is dropped."""
+        sizes, probs = self.vocab_sizes, probs[..., : self.vocab_size]
+        return [probs.unflatten(-1, (math.prod(sizes[:i]), size, -1)).sum((-3, -1)) for i, size in enumerate(sizes)]
+
+    def filter(self, tokens: Any, *, check: bool = True) -> tuple[list[Float[Tensor, "n length+1 d"]], Float[Tensor, "n length"]]:
+        """The *states* before the first token and after each, and each token's probability.
+
+        States are a belief for each factor, or under the noisy channel one joint belief.
+        """
+        ids = self._read(tokens) if check else tokens
+        if self.noise == "channel":
+            beliefs, probs = joint.filter_channel(self.factors, self.epsilon, self.split(ids))
+            return [beliefs], probs
+        walks = self._walk(self.split(ids))
+        each = torch.stack([walk.probs for walk in walks])
+        self._refuse_impossible(ids, each)
+        return [walk.beliefs for walk in walks], self._mix(each.prod(0))
+
+    def factor_beliefs(self, states: Sequence[Tensor]) -> list[Float[Tensor, "... d"]]:
+        return joint.marginals(self.factors, states[0]) if self.noise == "channel" else list(states)
+
+    def predict(self, states: Sequence[Tensor], dtype: torch.dtype = torch.float64) -> Float[Tensor, "... vocab"]:
+        """The distribution of the next token, from states that `filter` gave."""
+        shape, device = states[0].shape[:-1], states[0].device
+        check_fits(
+            f"{shape.numel():,} distributions over {self.vocab_size:,} tokens",
+            2 * shape.numel() * self.vocab_size * dtype.itemsize,
+            "Use fewer sequences or factors.",
+            device,
+        )
+        if self.noise == "channel":
+            return self._mix(joint.emit(self.factors, states[0].flatten(0, -2)).clamp(min=0).to(dtype)).view(*shape, -1)
+        # From the last factor back, so that the long axis is the inner one.
+        probs = torch.ones(*shape, 1, 1, dtype=dtype, device=device)
+        for factor, belief in zip(reversed(self.factors), reversed(states)):
+            table = torch.tensordot(belief, factor.emissions(device), 1).clamp(min=0).to(dtype)
+            probs = (table[..., None] * probs[..., None, :, :]).flatten(-2)
+        return self._mix(probs[..., 0, :])
+
+    def _mix(self, probs: Tensor) -> Tensor:
+        return (1 - self.epsilon) * probs + self.epsilon / self.vocab_size if self.noise else probs
+
+    def _walk(self, given: Sequence[Tensor], generator: torch.Generator | None = None) -> list[Walk]:
+        walks: list[Walk] = []
+        for factor, subtokens in zip(self.factors, given):
+            walks.append(factor.walk(subtokens, walks[-1].subtokens if walks else None, generator))
+        return walks
+
+    def _read(self, tokens: Any) -> Int[Tensor, "n length"]:
+        ids = torch.atleast_2d(torch.as_tensor(tokens))
+        if ids.ndim != 2 or not ids.numel():
+            raise ValueError(f"tokens must be [n, length] and not empty, but has shape {tuple(ids.shape)}.")
+        if ids.is_floating_point() or ids.dtype == torch.bool:
+            raise TypeError(f"tokens must be integer ids, but are {ids.dtype}.")
+        if ids.min() < 0 or ids.max() >= self.vocab_size:
+            bad = int(ids.min() if ids.min() < 0 else ids.max())
+            hint = " That is BOS: leave it out." if bad == self.bos else ""
+            raise ValueError(f"token {bad:,} is outside this world's vocabulary, 0 to {self.vocab_size - 1:,}.{hint}")
+        return ids.long()
+
+    def _refuse_impossible(self, tokens: Tensor, probs: Float[Tensor, "factor n length"]) -> None:
+        impossible = ~(probs > IMPOSSIBLE).all(0)
+        if impossible.any():
+            row, t = impossible.nonzero()[0].tolist()
+            hint = ' Noise of kind="mixture" cannot update on such a token: use kind="channel".' if self.noise else ""
+            raise ValueError(
+                f"sequence {row} is impossible in this world: token {tokens[row, t]} at position {t} has "
+                f"probability {'zero without the noise' if self.noise else 'zero'}.{hint}"
+            )
+
+    def __repr__(self) -> str:
+        joined = "".join((" → " if f.control else " × ") + f.name for f in self.factors)[3:]
+        noise = f", {self.noise} noise {self.epsilon:g}" if self.noise else ""
+        return f"World({joined}{noise}; {self.vocab_size:,} tokens)"
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Sample:
+    """Sequences from a world, without BOS."""
+
+    tokens: Int[Tensor, "n length"]
+    world: World
+    _states: list[Tensor] | None = None
+
+    @cached_property
+    def states(self) -> list[Float[Tensor, "n length+1 d"]]:
+        """What `World.filter` gives. Under the noisy channel it is computed on first use."""
+        return self._states or self.world.filter(self.tokens)[0]
+
+    @cached_property
+    def beliefs(self) -> list[Float[Tensor, "n length d"]]:
+        return self.world.factor_beliefs([state[:, 1:] for state in self.states])
+
+    def with_bos(self) -> Int[Tensor, "n length+1"]:
+        """The tokens as a model reads them."""
+        return torch.nn.functional.pad(self.tokens, (1, 0), value=self.world.bos)
+
+    def __repr__(self) -> str:
+        return f"Sample({self.tokens.shape[0]:,} sequences of {self.tokens.shape[1]} tokens)"
