@@ -1,10 +1,22 @@
-"""Exact Jacobians, logit rank and factor probes for TransformerLens models."""
+"""Exact Jacobians, logit rank and factor probes for TransformerLens models. See docs/api.md."""
 
+from tl_jacobian import worlds
 from tl_jacobian.core.merging import merge
 from tl_jacobian.core.provenance import Provenance
 from tl_jacobian.core.spectrum import Spectrum
 from tl_jacobian.core.storage import load
 from tl_jacobian.core.subspace import Subspace
+from tl_jacobian.core.text import read_prompts_file, sample_passages
+from tl_jacobian.experiments.ablation import ablate_channel
+from tl_jacobian.experiments.decoding import decode_channel
+from tl_jacobian.experiments.features import channel_overlap
+from tl_jacobian.experiments.inverse import smallest_edit
+from tl_jacobian.experiments.response import steering_response
+from tl_jacobian.factors.probe import Probe, fit_probe
+from tl_jacobian.factors.report import FactorReport, probe_factors
+from tl_jacobian.factors.templates import factor_subspaces
+from tl_jacobian.factors.toy import load_toy, save_toy, toy_transformer
+from tl_jacobian.factors.training import train_on_world
 from tl_jacobian.host.loading import load_model
 from tl_jacobian.host.twin import untrained_twin
 from tl_jacobian.jacobian.compare import compare_stacks, convergence_curve
@@ -13,17 +25,60 @@ from tl_jacobian.jacobian.cumulative import CumulativeJacobian
 from tl_jacobian.jacobian.recorder import record_jacobians
 from tl_jacobian.jacobian.stack import JacobianStack
 from tl_jacobian.jacobian.surgery import DoseResponse, schur_surgery
-from tl_jacobian.steering import ablate, clamp, steer
-from tl_jacobian import worlds
-from tl_jacobian.factors.probe import Probe, fit_probe
-from tl_jacobian.factors.report import FactorReport, probe_factors
-from tl_jacobian.factors.templates import factor_subspaces
-from tl_jacobian.factors.toy import load_toy, save_toy, toy_transformer
-from tl_jacobian.factors.training import train_on_world
 from tl_jacobian.logits.compute import logit_matrix
 from tl_jacobian.logits.fitting import fit_linear_generator, fit_linear_generators
 from tl_jacobian.logits.generator import LinearGenerator
 from tl_jacobian.logits.matrix import LogitMatrix
 from tl_jacobian.logits.samplers import sample_from_corpus, sample_from_model, sample_nonsense
 from tl_jacobian.logits.toy import LowRankToy
+from tl_jacobian.steering import ablate, clamp, steer
 from tl_jacobian.worlds import World
+
+__all__ = [
+    "CumulativeJacobian",
+    "DoseResponse",
+    "FactorReport",
+    "JacobianStack",
+    "LinearGenerator",
+    "LogitMatrix",
+    "LowRankToy",
+    "Probe",
+    "Provenance",
+    "Spectrum",
+    "Subspace",
+    "World",
+    "ablate",
+    "ablate_channel",
+    "channel_overlap",
+    "clamp",
+    "compare_stacks",
+    "convergence_curve",
+    "cumulative_jacobian",
+    "decode_channel",
+    "factor_subspaces",
+    "fit_linear_generator",
+    "fit_linear_generators",
+    "fit_probe",
+    "layer_jacobians",
+    "load",
+    "load_model",
+    "load_toy",
+    "logit_matrix",
+    "merge",
+    "probe_factors",
+    "read_prompts_file",
+    "record_jacobians",
+    "sample_from_corpus",
+    "sample_from_model",
+    "sample_nonsense",
+    "sample_passages",
+    "save_toy",
+    "schur_surgery",
+    "smallest_edit",
+    "steer",
+    "steering_response",
+    "toy_transformer",
+    "train_on_world",
+    "untrained_twin",
+    "worlds",
+]

@@ -42,7 +42,12 @@ def ablate(
 ) -> HookList:
     """Remove the component of x in the subspace. A tensor stands for the span of its rows."""
     span, site = read_subspace(subspace, at)
-    return [(site, EditHook("ablate", site, len(span.basis), lambda x: -span.project(x), read_positions(positions)))]
+    return [
+        (
+            site,
+            EditHook("ablate", site, len(span.basis), lambda x: -span.project(x), read_positions(positions)),
+        )
+    ]
 
 
 def clamp(
@@ -79,7 +84,9 @@ def clamp(
         matched = donor.take_along_dim((index * covered)[..., None], 1)
         return span.project(matched - x) * covered[..., None]
 
-    hook = EditHook("clamp", site, len(span.basis), change, chosen, per_row=target.ndim == 3 and len(target) > 1)
+    hook = EditHook(
+        "clamp", site, len(span.basis), change, chosen, per_row=target.ndim == 3 and len(target) > 1
+    )
     return [(site, hook)]
 
 
@@ -124,7 +131,7 @@ def read_direction(direction: Tensor | Subspace, at: str | None) -> tuple[Float[
     vector = real_tensor("direction", direction)
     if vector.ndim == 0 or vector.numel() != vector.shape[-1]:
         raise ValueError(f"direction must be one vector, but has shape {tuple(vector.shape)}.")
-    return vector.flatten(), _site(at)
+    return vector.flatten(), read_site(at)
 
 
 def read_subspace(subspace: Subspace | Tensor, at: str | None) -> tuple[Subspace, str]:
@@ -134,20 +141,22 @@ def read_subspace(subspace: Subspace | Tensor, at: str | None) -> tuple[Subspace
             "this is a history subspace, with a coordinate for each history. It is not in the residual stream, "
             "so it cannot be steered with."
         )
-    return span, _site(span.site if at is None else at)
+    return span, read_site(span.site if at is None else at)
 
 
 def read_positions(positions: Positions) -> tuple[int, ...] | None:
     if positions is None:
         return None
     listed = positions.tolist() if hasattr(positions, "tolist") else positions
-    chosen = tuple(check_int("each position", p) for p in (listed if isinstance(listed, Iterable) else [listed]))
+    chosen = tuple(
+        check_int("each position", p) for p in (listed if isinstance(listed, Iterable) else [listed])
+    )
     if not chosen:
         raise ValueError("positions is empty. Pass None for every position.")
     return chosen
 
 
-def _site(at: str | None) -> str:
+def read_site(at: str | None) -> str:
     if not isinstance(at, str):
         raise ValueError(f"at must name a hook point, such as 'blocks.6.hook_resid_pre', but got {at!r}.")
     return at

@@ -8,6 +8,7 @@ import torch
 import transformers
 
 BRIDGE = int(version("transformer-lens").split(".")[0]) >= 4
+HAS_LENS = not version("transformer-lens").startswith("2.")
 VOCAB, WIDTH, HEADS, KV_HEADS, D_HEAD, LAYERS, D_MLP, CONTEXT, WINDOW = 50, 16, 4, 2, 4, 4, 24, 32, 3
 
 _IDS = {"vocab_size": VOCAB, "bos_token_id": 1, "eos_token_id": 2, "pad_token_id": 0}
@@ -48,7 +49,10 @@ HUGGING_FACE = {  # The model class, and its configuration.
     "gemma4": ("Gemma4ForCausalLM", _GEMMA4),
     "olmo2": ("Olmo2ForCausalLM", dict(_GROUPED, num_key_value_heads=HEADS)),
     "olmo3": ("Olmo3ForCausalLM", _WINDOWED),
-    "mixtral": ("MixtralForCausalLM", dict(_GROUPED, head_dim=D_HEAD, num_local_experts=4, num_experts_per_tok=2)),
+    "mixtral": (
+        "MixtralForCausalLM",
+        dict(_GROUPED, head_dim=D_HEAD, num_local_experts=4, num_experts_per_tok=2),
+    ),
 }
 
 _SIZES = {
@@ -75,7 +79,12 @@ _LOCAL = dict(_LLAMA, use_local_attn=True, window_size=WINDOW, attn_types=["loca
 _SANDWICH = dict(_LOCAL, act_fn="gelu_pytorch_tanh", use_normalization_before_and_after=True)
 HOOKED = {  # The same families as HookedTransformer configurations.
     "gpt2": {"act_fn": "gelu_new"},
-    "neox": {"act_fn": "gelu", "parallel_attn_mlp": True, "positional_embedding_type": "rotary", "rotary_dim": 2},
+    "neox": {
+        "act_fn": "gelu",
+        "parallel_attn_mlp": True,
+        "positional_embedding_type": "rotary",
+        "rotary_dim": 2,
+    },
     "llama": _LLAMA,
     "mistral": dict(_LOCAL, attn_types=["local"] * LAYERS),
     "qwen2": _LLAMA,

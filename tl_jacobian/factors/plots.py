@@ -29,17 +29,25 @@ _TRIANGLE = torch.tensor([[0.0, 0.0], [1.0, 0.0], [0.5, 0.75**0.5]], dtype=torch
 
 
 def explained_variance(spectra: Mapping[str, Spectrum], ax: Axes | None) -> Axes:
-    ax = plotting.axes(ax, "principal components", "share of the variance", "Dimension against both predictions")
+    ax = plotting.axes(
+        ax, "principal components", "share of the variance", "Dimension against both predictions"
+    )
     for (name, spectrum), style in zip(spectra.items(), ("-", "--", "-.")):
         table = spectrum.to_frame()
-        ax.semilogx(table["rank"], table["energy"], linestyle=style, label=f"{name}: {spectrum.dims()} at 95%")
+        ax.semilogx(
+            table["rank"], table["energy"], linestyle=style, label=f"{name}: {spectrum.dims()} at 95%"
+        )
     ax.axhline(0.95, **plotting.REFERENCE_LINE)
     plotting.legend(ax)
     return ax
 
 
 def overlap(
-    matrix: Float[Tensor, "n n"], labels: Sequence[str], chance: float, untrained: float | None, ax: Axes | None
+    matrix: Float[Tensor, "n n"],
+    labels: Sequence[str],
+    chance: float,
+    untrained: float | None,
+    ax: Axes | None,
 ) -> Axes:
     baselines = f"chance {chance:.3f}" + ("" if untrained is None else f", untrained model {untrained:.3f}")
     ax = plotting.axes(ax, "factor", "factor", f"Overlap of the subspaces ({baselines})")
@@ -49,7 +57,14 @@ def overlap(
     ax.set_yticks(range(len(names)), names)
     for row, values in enumerate(matrix.tolist() if len(names) <= 8 else []):
         for column, value in enumerate(values):
-            ax.text(column, row, f"{value:.3f}", ha="center", va="center", color="black" if value > 0.6 else "white")
+            ax.text(
+                column,
+                row,
+                f"{value:.3f}",
+                ha="center",
+                va="center",
+                color="black" if value > 0.6 else "white",
+            )
     plotting.colour_bar(ax, image, "mean squared cosine")
     return ax
 
@@ -77,7 +92,12 @@ def _view(true: Float[Tensor, "point d"]) -> tuple[Float[Tensor, "d 2"], Tensor 
     """A projection to the plane, its outline, and the names of its axes."""
     if true.shape[1] == 3 and (true[:, 0] - 1).abs().max() < 1e-9:
         angles = torch.linspace(0, math.tau, 200)
-        return torch.eye(3).double()[:, 1:], torch.stack([angles.cos(), angles.sin()], 1), "Bloch x", "Bloch z"
+        return (
+            torch.eye(3).double()[:, 1:],
+            torch.stack([angles.cos(), angles.sin()], 1),
+            "Bloch x",
+            "Bloch z",
+        )
     if true.shape[1] == 3 and (true.sum(1) - 1).abs().max() < 1e-9:
         return _TRIANGLE, _TRIANGLE[[0, 1, 2, 0]], "towards state 1", "towards state 2"
     return Moments.of(true).principal_directions(2), None, "first component", "second component"

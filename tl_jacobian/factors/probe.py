@@ -49,7 +49,9 @@ class Probe(Savable):
 
     def __call__(self, activation: Float[Tensor, "... width"]) -> Float[Tensor, "... target"]:
         if activation.shape[-1] != len(self.weight):
-            raise ValueError(f"the probe reads {len(self.weight)} numbers, but got shape {tuple(activation.shape)}.")
+            raise ValueError(
+                f"the probe reads {len(self.weight)} numbers, but got shape {tuple(activation.shape)}."
+            )
         wide = activation.to(torch.promote_types(activation.dtype, torch.float32))
         return wide @ self.weight.to(wide) + self.bias.to(wide)
 
@@ -105,7 +107,11 @@ def fit_probe(
     moments: dict[str, list[Moments]] = {}
     with host.measuring():
         for rows, real, activations in read_activations(host, tokens, sites, progress):
-            read = real if per_token else torch.arange(real.shape[1]) == torch.tensor([columns[r] for r in rows])[:, None]
+            read = (
+                real
+                if per_token
+                else torch.arange(real.shape[1]) == torch.tensor([columns[r] for r in rows])[:, None]
+            )
             values = torch.cat([wanted[row].reshape(-1, n_targets) for row in rows])
             role = roles[rows][:, None].expand_as(read)[read]
             for site, activation in activations.items():
@@ -119,13 +125,22 @@ def fit_probe(
     for site in sites:
         parts = moments[site]
         width = len(parts[FIT].mean) - n_targets
-        trials = [float(squared_errors(parts[TUNE], fit)[0].sum()) for fit in ridge_fits(parts[FIT], width, ridges)]
+        trials = [
+            float(squared_errors(parts[TUNE], fit)[0].sum()) for fit in ridge_fits(parts[FIT], width, ridges)
+        ]
         best = ridges[trials.index(min(trials))]
         (fit,) = ridge_fits(parts[FIT] + parts[TUNE], width, [best])
         errors, totals = squared_errors(parts[SCORE], fit)
         if not totals.any():
-            raise ValueError("the targets do not vary over the held-out prompts, so R² is undefined. Add prompts.")
-        options = {"position": None if per_token else int(position), "ridge": best, "held_out": held_out, "seed": int(seed)}
+            raise ValueError(
+                "the targets do not vary over the held-out prompts, so R² is undefined. Add prompts."
+            )
+        options = {
+            "position": None if per_token else int(position),
+            "ridge": best,
+            "held_out": held_out,
+            "seed": int(seed),
+        }
         r2 = float(1 - errors.sum() / totals.sum())
         by_target = torch.where(totals > 0, 1 - errors / totals, torch.nan)
         probes[site] = Probe(*fit, site, r2, by_target, host.provenance(len(tokens), **options))
@@ -135,7 +150,9 @@ def fit_probe(
 def _read_targets(targets: Any, prompts: Sequence[Tokens]) -> list[Tensor]:
     """For each prompt, a `[target]` or `[pos, target]` tensor."""
     if len(targets) != len(prompts):
-        raise ValueError(f"there are {len(prompts):,} prompts but {len(targets):,} targets. Pass one for each prompt.")
+        raise ValueError(
+            f"there are {len(prompts):,} prompts but {len(targets):,} targets. Pass one for each prompt."
+        )
     items = targets.to_numpy().tolist() if hasattr(targets, "to_numpy") else targets
     wanted = [torch.atleast_1d(real_tensor("targets", target)).cpu().double() for target in items]
     for index, (target, prompt) in enumerate(zip(wanted, prompts)):

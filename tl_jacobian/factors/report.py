@@ -73,12 +73,21 @@ class FactorReport(Savable):
     def to_frame(self) -> pd.DataFrame:
         others = (self.overlap.sum(1) - self.overlap.diagonal()) / (len(self.names) - 1)
         dims = [subspace.dim for subspace in self.subspaces]
-        table = {"name": self.names, "dims": dims, "r2": self.r2.numpy(), "overlap_with_others": others.numpy()}
+        table = {
+            "name": self.names,
+            "dims": dims,
+            "r2": self.r2.numpy(),
+            "overlap_with_others": others.numpy(),
+        }
         return pd.DataFrame(table).rename_axis("factor").reset_index()
 
     def plot(self, ax: Axes | None = None) -> Axes:
         """The explained variance, against the factored and joint predictions."""
-        spectra = {"activations": self.spectrum, "factored beliefs": self.factored, "joint beliefs": self.joint}
+        spectra = {
+            "activations": self.spectrum,
+            "factored beliefs": self.factored,
+            "joint beliefs": self.joint,
+        }
         return plots.explained_variance({name: s for name, s in spectra.items() if s}, ax)
 
     def plot_overlap(self, ax: Axes | None = None) -> Axes:
@@ -136,7 +145,10 @@ def probe_factors(
     width, sizes = states.shape[-1], [factor.n_states for factor in world.factors]
     fitted, held_out = torch.cat([states.double(), beliefs], -1).tensor_split([3 * n // 4])
     (fit,) = ridge_fits(Moments.of(fitted), width, [0.0])
-    errors, totals = (torch.stack([part.sum() for part in x.split(sizes)]) for x in squared_errors(Moments.of(held_out), fit))
+    errors, totals = (
+        torch.stack([part.sum() for part in x.split(sizes)])
+        for x in squared_errors(Moments.of(held_out), fit)
+    )
     shown = held_out.flatten(0, 1)[:SHOWN_BELIEFS]
 
     subspaces = []
@@ -150,8 +162,16 @@ def probe_factors(
 
     untrained = None
     if baseline and len(sizes) > 1:
-        options: dict[str, Any] = {"at": site, "n": n, "length": length, "frozen": frozen, "progress": progress}
-        untrained = probe_factors(untrained_twin(model, seed=seed), world, baseline=False, seed=seed, **options)
+        options: dict[str, Any] = {
+            "at": site,
+            "n": n,
+            "length": length,
+            "frozen": frozen,
+            "progress": progress,
+        }
+        untrained = probe_factors(
+            untrained_twin(model, seed=seed), world, baseline=False, seed=seed, **options
+        )
     small_joint = world.joint_dims <= MAX_JOINT_DIMS
     return FactorReport(
         spectrum=Moments.of(states).spectrum(),
@@ -165,7 +185,9 @@ def probe_factors(
         names=tuple(factor.name for factor in world.factors),
         true=shown[:, width:].clone().split(sizes, 1),
         decoded=(shown[:, :width] @ fit[0] + fit[1]).split(sizes, 1),
-        provenance=host.provenance(n, world=repr(world), at=site, length=length, frozen=frozen, seed=int(seed)),
+        provenance=host.provenance(
+            n, world=repr(world), at=site, length=length, frozen=frozen, seed=int(seed)
+        ),
     )
 
 
@@ -178,8 +200,12 @@ def chance_overlap(subspaces: Any) -> float:
     return off_diagonal_mean(torch.tensor([[a.chance_overlap(b) for b in subspaces] for a in subspaces]))
 
 
-def _vary_one(world: World, index: int, frozen: int, length: int, seed: int) -> Int[Tensor, "frozen*variation length"]:
+def _vary_one(
+    world: World, index: int, frozen: int, length: int, seed: int
+) -> Int[Tensor, "frozen*variation length"]:
     """Groups of sequences that differ only in one factor's subtokens."""
-    drawn = world.split(world.sample(frozen * VARIATIONS, length, seed=seed).tokens.view(frozen, VARIATIONS, length))
+    drawn = world.split(
+        world.sample(frozen * VARIATIONS, length, seed=seed).tokens.view(frozen, VARIATIONS, length)
+    )
     subtokens = [z if factor == index else z[:, :1].expand_as(z) for factor, z in enumerate(drawn)]
     return world.join(subtokens).flatten(0, 1)

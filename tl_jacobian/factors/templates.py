@@ -50,7 +50,9 @@ class TemplateFactors(Savable):
 
     def to_frame(self) -> pd.DataFrame:
         """For each slot: its dimension, the share of its variance that those hold, and its overlaps."""
-        rows = [(slot, span.dim, self.spectra[slot].energy(span.dim)) for slot, span in self.subspaces.items()]
+        rows = [
+            (slot, span.dim, self.spectra[slot].energy(span.dim)) for slot, span in self.subspaces.items()
+        ]
         overlaps = pd.DataFrame(self.overlap.numpy(), columns=[f"overlap_{slot}" for slot in self.subspaces])
         return pd.DataFrame(rows, columns=["slot", "dims", "explained"]).join(overlaps)
 
@@ -107,14 +109,20 @@ def factor_subspaces(
     subspaces, spectra = {}, {}
     for slot, group in groups.items():
         varied = states[torch.tensor([[numbers[text] for text in row] for row in group])]
-        _, singular, directions = torch.linalg.svd((varied - varied.mean(1, keepdim=True)).flatten(0, 1), full_matrices=False)
+        _, singular, directions = torch.linalg.svd(
+            (varied - varied.mean(1, keepdim=True)).flatten(0, 1), full_matrices=False
+        )
         moving = int((singular > 4 * torch.finfo(host.work_dtype).eps * varied.norm()).sum())
         if not moving:
-            raise ValueError(f"the slot {slot!r} does not change the last token's activation at {at}. Read a later site.")
+            raise ValueError(
+                f"the slot {slot!r} does not change the last token's activation at {at}. Read a later site."
+            )
         subspaces[slot] = Subspace(directions[: int(min(most, moving, len(values[slot]) - 1))].T, at)
         spectra[slot] = Spectrum(singular)
     options = {"template": template, "at": at, "k": k, "frozen": frozen, "seed": int(seed)}
-    return TemplateFactors(subspaces, spectra, overlap_matrix(list(subspaces.values())), host.provenance(len(texts), **options))
+    return TemplateFactors(
+        subspaces, spectra, overlap_matrix(list(subspaces.values())), host.provenance(len(texts), **options)
+    )
 
 
 def _read_factors(template: str, factors: Mapping[str, Sequence[Any]]) -> dict[str, list[Any]]:
@@ -122,7 +130,9 @@ def _read_factors(template: str, factors: Mapping[str, Sequence[Any]]) -> dict[s
         raise TypeError("factors must map each slot to a list of values, as in {'colour': ['red', 'blue']}.")
     slots = {slot for _, slot, _, _ in Formatter().parse(template) if slot is not None}
     if not slots or slots != set(factors):
-        raise ValueError(f"the template has the slots {sorted(slots)}, but factors has {sorted(factors)}. Make them match.")
+        raise ValueError(
+            f"the template has the slots {sorted(slots)}, but factors has {sorted(factors)}. Make them match."
+        )
     values = {slot: list(dict.fromkeys(listed)) for slot, listed in factors.items()}
     for slot, listed in values.items():
         if len(listed) < 2:

@@ -42,7 +42,12 @@ def toy_transformer(
         "n_ctx": check_int("n_ctx", n_ctx, 2),
         "d_vocab": world.vocab_size + 1,
     }
-    check_fits(f"a model of {world.vocab_size:,} tokens", 16 * d_model * world.vocab_size, "Use fewer factors.", device)
+    check_fits(
+        f"a model of {world.vocab_size:,} tokens",
+        16 * d_model * world.vocab_size,
+        "Use fewer factors.",
+        device,
+    )
     model, generator = build_toy(sizes, device), torch.Generator().manual_seed(seed)
     for name, view in sorted(toy_weights(model).items()):
         if name.endswith("bias"):
@@ -85,7 +90,9 @@ def load_toy(path: PathLike, *, device: torch.device | str = "cpu") -> Any:
 
 def check_world(world: Any) -> None:
     if not isinstance(world, World):
-        raise TypeError(f"world must be a World, such as worlds.five_factors(), but got {type(world).__name__}.")
+        raise TypeError(
+            f"world must be a World, such as worlds.five_factors(), but got {type(world).__name__}."
+        )
 
 
 def sequence_length(host: Host, world: World, length: int | None) -> int:

@@ -58,7 +58,7 @@ def train_on_world(
     steps: int = 1000,
     targets: str = "exact",
     batch_size: int = 128,
-    learning_rate: float = 2e-3,
+    learning_rate: float = 1e-3,
     decay: bool = True,
     length: int | None = None,
     probe_at: Iterable[int] | None = None,
@@ -79,7 +79,9 @@ def train_on_world(
     check_choice("targets", targets, ("exact", "sampled"))
     steps, batch_size = check_int("steps", steps, 1), check_int("batch_size", batch_size, 1)
     check_between("learning_rate", learning_rate, 0, math.inf)
-    check_fits("a batch's logits", 32 * batch_size * (length + 1) * host.d_vocab, "Lower batch_size.", host.device)
+    check_fits(
+        "a batch's logits", 32 * batch_size * (length + 1) * host.d_vocab, "Lower batch_size.", host.device
+    )
     if probe_at is None:
         has_beliefs = all(factor.n_states > 1 for factor in world.factors)
         probe_at = [round(fraction * steps) for fraction in PROBE_FRACTIONS if has_beliefs]
@@ -99,11 +101,8 @@ def train_on_world(
         optimiser = torch.optim.Adam(parameters, learning_rate, betas=(0.9, 0.98), fused=True)
         source = training_batches(world, batch_size, length, seed, host.device, host.work_dtype)
         for step, (inputs, following, optimal) in zip(range(steps + 1), source):
-            log_probs = host.forward(inputs).log_softmax(-1, dtype=optimal.dtype)[..., : world.vocab_size]
-            exact_loss = -(optimal * log_probs).sum(-1).mean()
-            loss = exact_loss if targets == "exact" else -log_probs.gather(-1, following[..., None]).mean()
-            entropy = -(optimal * optimal.clamp(min=1e-30).log()).sum(-1).mean()
-            row = {"step": step, "loss": loss.item(), "kl": (exact_loss - entropy).item()}
+            loss, kl = batch_loss(host.forward(inputs), following if targets == "sampled" else None, optimal)
+            row = {"step": step, "loss": loss.item(), "kl": kl.item()}
             if not math.isfinite(row["loss"]):
                 raise ValueError(f"the loss is not finite at step {step}. Lower learning_rate.")
             if step in probed:
@@ -123,8 +122,22 @@ def train_on_world(
     settings = {"steps": steps, "targets": targets, "batch_size": batch_size, "learning_rate": learning_rate}
     return TrainingHistory(
         pd.DataFrame(rows, columns=["step", "loss", "kl", "dims", "r2", "overlap"]),
-        host.provenance(steps * batch_size, world=repr(world), length=length, decay=decay, seed=int(seed), **settings),
+        host.provenance(
+            steps * batch_size, world=repr(world), length=length, decay=decay, seed=int(seed), **settings
+        ),
     )
+
+
+def batch_loss(
+    logits: Float[Tensor, "batch pos vocab+1"],
+    following: Int[Tensor, "batch pos"] | None,
+    optimal: Float[Tensor, "batch pos vocab"],
+) -> tuple[Float[Tensor, ""], Float[Tensor, ""]]:
+    """The cross-entropy against the `following` tokens, or without them against `optimal`; and the KL from it."""
+    log_probs = logits.log_softmax(-1, dtype=optimal.dtype)[..., :-1]
+    exact = -(optimal * log_probs).sum(-1).mean()
+    entropy = -(optimal * optimal.clamp(min=1e-30).log()).sum(-1).mean()
+    return exact if following is None else -log_probs.gather(-1, following[..., None]).mean(), exact - entropy
 
 
 def training_batches(
@@ -134,11 +147,17 @@ def training_batches(
     seeds = torch.Generator().manual_seed(seed)
     count = max(1, SEQUENCES_AT_ONCE // batch_size) * batch_size
     while True:
-        sample = world.sample(count, length + 1, seed=int(torch.randint(2**62, (), generator=seeds)), device=device)
+        sample = world.sample(
+            count, length + 1, seed=int(torch.randint(2**62, (), generator=seeds)), device=device
+        )
         tokens = sample.with_bos()
         for start in range(0, count, batch_size):
             rows = slice(start, start + batch_size)
-            yield tokens[rows, :-1], tokens[rows, 1:], world.predict([s[rows, :-1] for s in sample.states], dtype)
+            yield (
+                tokens[rows, :-1],
+                tokens[rows, 1:],
+                world.predict([s[rows, :-1] for s in sample.states], dtype),
+            )
 
 
 @contextmanager

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import logging
+import warnings
 from typing import Any
 
 import torch
@@ -18,3 +20,13 @@ def load_model(name: str, *, device: str | None = None, dtype: torch.dtype = tor
     from transformer_lens import HookedTransformer
 
     return HookedTransformer.from_pretrained_no_processing(name, device=device, dtype=dtype).eval()
+
+
+def quiet_host() -> None:
+    """Silence the loaders' progress bars and notices for the rest of the process, as a command should."""
+    from transformers.utils import logging as hf_logging
+
+    hf_logging.set_verbosity_error()
+    hf_logging.disable_progress_bar()
+    logging.disable(logging.WARNING)
+    warnings.simplefilter("ignore")

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import difflib
 import hashlib
-import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, suppress
 from functools import cache, cached_property, partial
@@ -18,7 +17,7 @@ from torch import Tensor, nn
 from tl_jacobian.core.checks import check_int, free_memory
 from tl_jacobian.core.provenance import Provenance
 from tl_jacobian.host.hooks import ActiveHooks, Edit, Tap, attached, replaced, switched
-from tl_jacobian.host.sites import resid_site
+from tl_jacobian.host.sites import resid_site, site_layer
 
 
 class StopPass(Exception):
@@ -118,23 +117,23 @@ class Host:
 
     def layer_range(self, start: int, stop: int | None) -> range:
         start = check_int("start", start, 0, self.n_layers - 1)
-        return range(start, check_int("stop", self.n_layers if stop is None else stop, start + 1, self.n_layers))
+        return range(
+            start, check_int("stop", self.n_layers if stop is None else stop, start + 1, self.n_layers)
+        )
 
     def stream(self, layer: int) -> nn.Module:
         return self.point(resid_site(layer, self.n_layers))
 
     def hooked_layers(self) -> dict[nn.Module, set[int]]:
         """The layers that each hooked module can affect. A hook between two blocks belongs to the earlier."""
-        found = {}
+        found: dict[nn.Module, set[int]] = {}
         for module, site in self.hooks.modules.items():
-            match = re.match(r"blocks\.(\d+)(\.|$)", site)
-            layer = int(match[1]) if match else -1
-            if match and module is self.stream(layer):
-                found[module] = {layer - 1}
-            elif match:
-                found[module] = {layer} if match[2] else {layer - 1, layer}
-            else:
+            if (layer := site_layer(site)) is None:
                 found[module] = set()
+            elif module is self.stream(layer):
+                found[module] = {layer - 1}
+            else:
+                found[module] = {layer - 1, layer} if module is self.model.blocks[layer] else {layer}
         return found
 
     def tap(self, site: str) -> Tap:
@@ -193,13 +192,19 @@ class Host:
             or getattr(vars(module).get("act_fn"), "__name__", "") == "gelu_new"
         ]
 
-    def run(self, tokens: Int[Tensor, "batch pos"], edits: Sequence[tuple[Tap, Edit]], **options: Any) -> None:
+    def run(
+        self, tokens: Int[Tensor, "batch pos"], edits: Sequence[tuple[Tap, Edit]], **options: Any
+    ) -> None:
         """A forward pass for the sake of `edits`, which run after the user's hooks and may stop it."""
         with attached(edits), suppress(StopPass):
             self.forward(tokens, **options)
 
     def read(
-        self, tokens: Int[Tensor, "batch pos"], taps: Mapping[Any, Tap], edits: Sequence[tuple[Tap, Edit]] = (), **options: Any
+        self,
+        tokens: Int[Tensor, "batch pos"],
+        taps: Mapping[Any, Tap],
+        edits: Sequence[tuple[Tap, Edit]] = (),
+        **options: Any,
     ) -> dict[Any, Float[Tensor, "batch pos *width"]]:
         """The activations at `taps`, from a pass that ends as soon as it has them all."""
         found: dict[Any, Tensor] = {}

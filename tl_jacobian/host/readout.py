@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from functools import cached_property
 
 import torch
@@ -52,19 +53,21 @@ class Readout:
         logits = torch.nn.functional.linear(states.to(self.bias), self._wide_weight, self.bias)
         if self._scale != 1:
             logits *= self._scale
-        return logits.div_(self.softcap).tanh_().mul_(self.softcap) if self.softcap else logits
+        return self.softcap * logits.div_(self.softcap).tanh_() if self.softcap else logits
 
     def centred_rows(self, tokens: Int[Tensor, "..."] | slice) -> Float[Tensor, "... d_model+1"]:
         """For each token, the weights and then the bias of its logit less the mean logit, with no softcap."""
         rows = torch.cat([self.weight[tokens].to(self.bias), self.bias[tokens][..., None]], -1)
         return rows.sub_(self._mean_row).mul_(self._scale)
 
+    def centred_blocks(self) -> Iterator[Float[Tensor, "token d_model+1"]]:
+        """`centred_rows` for the whole vocabulary, a little at a time."""
+        return (self.centred_rows(slice(start, start + 2048)) for start in range(0, len(self.weight), 2048))
+
     def centred_gram(self) -> Float[Tensor, "d_model+1 d_model+1"]:
         """Σ rowᵀ·row over the whole vocabulary, in float64."""
-        blocks = (self.centred_rows(slice(s, s + 2048)).double() for s in range(0, len(self.weight), 2048))
-        first = next(blocks)
-        gram = first.T @ first
-        for block in blocks:
+        gram = self.bias.new_zeros(2 * [self.weight.shape[1] + 1], dtype=torch.float64)
+        for block in map(Tensor.double, self.centred_blocks()):
             gram.addmm_(block.T, block)
         return gram
 

@@ -10,9 +10,10 @@ def resid_site(layer: int, n_layers: int) -> str:
     return f"blocks.{layer}.hook_resid_pre" if layer < n_layers else f"blocks.{layer - 1}.hook_resid_post"
 
 
-def is_between_blocks(site: str) -> bool:
-    """Whether everything later in the pass sees the stream only through this site."""
-    return bool(re.fullmatch(r"blocks\.\d+\.hook_(resid_pre|resid_post|in|out)", site))
+def site_layer(site: str) -> int | None:
+    """The block that a hook point or a module is part of."""
+    match = re.match(r"blocks\.(\d+)(\.|$)", site)
+    return int(match[1]) if match else None
 
 
 def is_mid_stream(site: str) -> bool:

@@ -27,7 +27,12 @@ def untrained_twin(model: Any, *, seed: int = 0) -> Any:
 
             fresh = type(model.original_model)._from_config(copy.deepcopy(host.hf_config), dtype=host.dtype)
             twin = build_bridge_from_module(
-                fresh, cfg.architecture, hf_config=fresh.config, tokenizer=tokenizer, device=host.device, model_name=name
+                fresh,
+                cfg.architecture,
+                hf_config=fresh.config,
+                tokenizer=tokenizer,
+                device=host.device,
+                model_name=name,
             )
             twin.cfg.default_prepend_bos = cfg.default_prepend_bos
         elif host.is_bridge:

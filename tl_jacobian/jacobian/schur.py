@@ -96,4 +96,6 @@ def _by_lapack(matrix: Inexact[Tensor, "d d"], order: str) -> SchurForm:
                 triangle, basis, found + 1, place + 1, overwrite_a=True, overwrite_q=True
             )
             current.insert(place, current.pop(found))
-    return SchurForm.of(matrix, *(torch.tensor(x, device=matrix.device) for x in (basis, triangle.diagonal())))
+    return SchurForm.of(
+        matrix, *(torch.tensor(x, device=matrix.device) for x in (basis, triangle.diagonal()))
+    )

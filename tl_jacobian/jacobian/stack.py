@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
@@ -16,6 +16,7 @@ from tl_jacobian.core.checks import check_int, real_tensor
 from tl_jacobian.core.provenance import Provenance
 from tl_jacobian.core.spectrum import Spectrum
 from tl_jacobian.core.storage import Savable
+from tl_jacobian.host.lens import jacobian_lens_class
 from tl_jacobian.jacobian import plots, profile, schur
 from tl_jacobian.jacobian.cumulative import (
     PRODUCT,
@@ -94,12 +95,9 @@ class JacobianStack(Savable):
     @cached_property
     def cumulative_spectra(self) -> tuple[Spectrum, ...]:
         """By layer, the spectrum of the product from that layer to the end, up to scale."""
-        spectra: list[Spectrum] = []
-        product = torch.eye(self.matrices.shape[1]).to(widened(self.matrices[0]))
-        for layer in reversed(range(len(self.matrices))):
-            product = rescaled(product @ widened(self.matrices[layer]))
-            spectra.insert(0, Spectrum(torch.linalg.svdvals(product)))
-        return tuple(spectra)
+        return tuple(Spectrum(torch.linalg.svdvals(product)) for _, product in self._products(rescale=True))[
+            ::-1
+        ]
 
     def profile(self, *, k: int | None = None, progress: bool = True) -> pd.DataFrame:
         """A row of spectral measures for each layer; docs/jacobians.md defines the columns.
@@ -128,6 +126,29 @@ class JacobianStack(Savable):
         operations = (*self.provenance.options.get("surgery", ()), (dose, order))
         return replace(self, matrices=matrices, provenance=self.provenance.with_options(surgery=operations))
 
+    def to_jacobian_lens(self) -> Any:
+        """The host's `JacobianLens`, for its token readout and steering, with these matrices in place of its fit.
+
+        Its layer ℓ starts at the output of block ℓ, so it gets the product from block ℓ + 1 to the end.
+        """
+        source = self.provenance
+        if self.layers.stop != self.depth or self.depth == 1 or self.matrices.is_complex():
+            raise ValueError("a lens needs a model's own Jacobians, up to the last of at least two blocks.")
+        if not self.chains or "center_writing_weights" in source.processing:
+            raise ValueError("a lens needs raw weights, and blocks that do not share keys and values.")
+        lens, products = jacobian_lens_class(), dict(self._products(rescale=False))
+        metadata = {
+            "model_name": source.model,
+            "target_layer": self.layers[-1],
+            "estimator": "tl_jacobian_product_of_means",
+            "matrices": f"{PRODUCT}, at one position; not the lens's own sum over later positions",
+            "position": source.options["position"],
+            "context": source.options["context"],
+            "hooks": list(source.hooks),
+        }
+        matrices = {layer - 1: product for layer, product in products.items() if layer}
+        return lens(matrices, n_prompts=self.n_prompts, d_model=self.matrices.shape[1], metadata=metadata)
+
     def to_frame(self) -> pd.DataFrame:
         return self.profile()
 
@@ -147,6 +168,13 @@ class JacobianStack(Savable):
         """The cumulative spectrum from each layer to the end."""
         return plots.cumulative_spectra(self.cumulative_spectra, self.layers, ax)
 
+    def _products(self, *, rescale: bool) -> Iterator[tuple[int, Tensor]]:
+        """Each layer, from the last, with the product from it to the end."""
+        product = torch.eye(self.matrices.shape[1]).to(widened(self.matrices[0]))
+        for layer in reversed(self.layers):
+            product = product @ widened(self.matrices[layer - self.start])
+            yield layer, rescaled(product) if rescale else product
+
     @cached_property
     def _profiles(self) -> dict[int, pd.DataFrame]:
         return {}
@@ -162,5 +190,7 @@ class JacobianStack(Savable):
         if not self.n_prompts:
             return f"JacobianStack({shape})"
         source = self.provenance
-        context = f"{source.options['context']} context" + (", operated" if "surgery" in source.options else "")
+        context = f"{source.options['context']} context" + (
+            ", operated" if "surgery" in source.options else ""
+        )
         return f"JacobianStack({source.model}, {shape}, mean of {self.n_prompts} prompts, {context}, {source.route})"

@@ -84,7 +84,9 @@ class LinearGenerator(Savable):
             for _ in range(n_tokens):
                 if tokens:
                     run.extend(tokens[-1])
-                tokens.append(draw(_combine(source, self.coefficients[None], run.states), temperature, generator))
+                tokens.append(
+                    draw(_combine(source, self.coefficients[None], run.states), temperature, generator)
+                )
                 bar.update()
         return torch.cat(tokens)
 
@@ -111,7 +113,11 @@ class LinearGenerator(Savable):
                 truth, short_context, extended, one_step = torch.cat([real, fits]).double().log_softmax(-1)
                 tokens.append(draw(fits[:1], temperature, generator))
                 row = {"step": step, "token": token_text(source, int(tokens[-1]))}
-                for suffix, guess in (("", extended), ("_one_step", one_step), ("_short_context", short_context)):
+                for suffix, guess in (
+                    ("", extended),
+                    ("_one_step", one_step),
+                    ("_short_context", short_context),
+                ):
                     row[f"kl{suffix}"] = max(0.0, float((truth.exp() * (truth - guess)).sum()))
                     row[f"tv{suffix}"] = float((truth.exp() - guess.exp()).abs().sum() / 2)
                 rows.append(row)
@@ -137,11 +143,17 @@ class LinearGenerator(Savable):
 
     def to_frame(self) -> pd.DataFrame:
         columns = {"coefficient": self.coefficients, "one_step_coefficient": self.one_step_coefficients}
-        return pd.DataFrame({name: x.numpy() for name, x in columns.items()}).rename_axis("reference").reset_index()
+        return (
+            pd.DataFrame({name: x.numpy() for name, x in columns.items()})
+            .rename_axis("reference")
+            .reset_index()
+        )
 
     def _check(self, source: Source, prompts: Sequence[Tokens], n_more: int) -> None:
         if source.d_vocab != self.provenance.options["vocabulary"]:
-            raise ValueError(f"this generator was fitted on {self.provenance.model}, which has another vocabulary.")
+            raise ValueError(
+                f"this generator was fitted on {self.provenance.model}, which has another vocabulary."
+            )
         if (length := max(map(len, prompts)) + n_more) > source.n_ctx:
             raise ValueError(
                 f"the longest prompt would grow to {length:,} tokens, but the context of {source.name} holds at "
@@ -150,7 +162,9 @@ class LinearGenerator(Savable):
 
     def __repr__(self) -> str:
         ridge = self.provenance.options["ridge"]
-        return f"LinearGenerator({self.provenance.model}, {len(self.references)} references, ridge {ridge:.2g})"
+        return (
+            f"LinearGenerator({self.provenance.model}, {len(self.references)} references, ridge {ridge:.2g})"
+        )
 
 
 def _combine(

@@ -17,12 +17,20 @@ if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
 
-def heat_map(values: Float[Tensor, "history future column"], labels: Sequence[str] | None, ax: Axes | None) -> Axes:
+def heat_map(
+    values: Float[Tensor, "history future column"], labels: Sequence[str] | None, ax: Axes | None
+) -> Axes:
     _, n_futures, width = values.shape
-    ax = plotting.axes(ax, f"future, with a block of {width} tokens for each", "history", "Extended logit matrix")
+    ax = plotting.axes(
+        ax, f"future, with a block of {width} tokens for each", "history", "Extended logit matrix"
+    )
     limit = float(values.abs().max())
     signed = float(values.min()) < -0.25 * limit
-    scale = {"cmap": plotting.DIVERGING, "vmin": -limit, "vmax": limit} if signed else {"cmap": plotting.SEQUENTIAL}
+    scale = (
+        {"cmap": plotting.DIVERGING, "vmin": -limit, "vmax": limit}
+        if signed
+        else {"cmap": plotting.SEQUENTIAL}
+    )
     image = ax.imshow(values.flatten(1), aspect="auto", interpolation="nearest", **scale)  # type: ignore[arg-type]
     for future in range(1, n_futures):
         ax.axvline(future * width - 0.5, color="black" if signed else "white", linewidth=0.8)
@@ -53,8 +61,14 @@ def persistence(table: pd.DataFrame, ax: Axes | None) -> Axes:
 def distances(table: pd.DataFrame, measure: str, ax: Axes | None) -> Axes:
     names = {"tv": "total variation", "kl": "KL (nats)"}
     check_choice("measure", measure, names)
-    ax = plotting.axes(ax, "generated token", names[measure], "Distance to the true distribution", whole_x=True)
-    lines = {"": "extended fit", "_one_step": "one-step fit", "_short_context": "true model, five-token context"}
+    ax = plotting.axes(
+        ax, "generated token", names[measure], "Distance to the true distribution", whole_x=True
+    )
+    lines = {
+        "": "extended fit",
+        "_one_step": "one-step fit",
+        "_short_context": "true model, five-token context",
+    }
     for suffix, label in lines.items():
         ax.plot(table["step"], table[measure + suffix], marker="o", markersize=4, label=label)
     plotting.legend(ax)
@@ -64,9 +78,18 @@ def distances(table: pd.DataFrame, measure: str, ax: Axes | None) -> Axes:
 def distributions(candidates: pd.DataFrame, step: int, ax: Axes | None) -> Axes:
     ax = plotting.axes(ax, "next token", "probability", f"The likeliest tokens at step {step}")
     places = torch.arange(len(candidates))
-    bars = (("true", "truth", plotting.GREY), ("extended", "extended fit", plotting.COLOURS[0]), ("one_step", "one-step fit", plotting.COLOURS[1]))
+    bars = (
+        ("true", "truth", plotting.GREY),
+        ("extended", "extended fit", plotting.COLOURS[0]),
+        ("one_step", "one-step fit", plotting.COLOURS[1]),
+    )
     for number, (column, label, colour) in enumerate(bars):
         ax.bar(places + 0.27 * (number - 1), candidates[column], 0.27, label=label, color=colour)
-    ax.set_xticks(places.tolist(), [plotting.literal(f"“{token}”") for token in candidates["token"]], rotation=45, ha="right")
+    ax.set_xticks(
+        places.tolist(),
+        [plotting.literal(f"“{token}”") for token in candidates["token"]],
+        rotation=45,
+        ha="right",
+    )
     plotting.legend(ax)
     return ax

@@ -71,7 +71,9 @@ def sample_from_corpus(
         raise TypeError("corpus must be a text or a list of texts.")
     room = torch.tensor([max(0, len(passage) - shortest + 1) for passage in passages], dtype=torch.float64)
     if not room.any():
-        raise ValueError(f"no passage of the corpus has {shortest} characters. Pass the text itself, or lower characters=.")
+        raise ValueError(
+            f"no passage of the corpus has {shortest} characters. Pass the text itself, or lower characters=."
+        )
     generator = torch.Generator().manual_seed(seed)
     places = torch.rand(n, generator=generator, dtype=torch.float64) * room.sum()
     numbers = torch.searchsorted(room.cumsum(0), places, right=True)
@@ -87,7 +89,9 @@ def sample_from_corpus(
     return [list(tokens) for tokens in read_prompts(source, snippets, noun="snippet", continuation=futures)]
 
 
-def sample_nonsense(model: Any, sequences: Prompts, *, futures: bool = False, seed: int = 0) -> list[list[int]]:
+def sample_nonsense(
+    model: Any, sequences: Prompts, *, futures: bool = False, seed: int = 0
+) -> list[list[int]]:
     """The same tokens, permuted across the whole set. Lengths stay, and so does a history's leading BOS."""
     source = open_source(model)
     rows = read_prompts(source, sequences, noun="sequence", continuation=futures)

@@ -58,7 +58,9 @@ class BlackBox:
         logits = self.model(tokens)
         if not isinstance(logits, Tensor) or logits.ndim != 3 or logits.shape[:2] != tokens.shape:
             found = tuple(logits.shape) if isinstance(logits, Tensor) else type(logits).__name__
-            raise TypeError(f"a black-box model must map [batch, pos] tokens to [batch, pos, vocab] logits, but gave {found}.")
+            raise TypeError(
+                f"a black-box model must map [batch, pos] tokens to [batch, pos, vocab] logits, but gave {found}."
+            )
         return logits.to(torch.promote_types(logits.dtype, torch.float32))[None]
 
     def logits(self, states: Float[Tensor, "... width"]) -> Float[Tensor, "... vocab"]:
@@ -71,7 +73,9 @@ class BlackBox:
     def provenance(self, n_prompts: int, **options: Any) -> Provenance:
         signature = digest([f"{value:.5g}" for value in self._sample.flatten()[:256].tolist()])
         dtype = str(self.dtype).removeprefix("torch.")
-        return Provenance(self.name, "black box", signature, dtype=dtype, options=options, n_prompts=n_prompts)
+        return Provenance(
+            self.name, "black box", signature, dtype=dtype, options=options, n_prompts=n_prompts
+        )
 
 
 class Transformer:
@@ -99,7 +103,9 @@ class Transformer:
         found = self.host.read(tokens, self._taps, **options)
         for site, activation in found.items():
             if activation.shape[2:] != (self.width,):
-                raise ValueError(f"at must be a residual site, but {site} has shape {tuple(activation.shape)}.")
+                raise ValueError(
+                    f"at must be a residual site, but {site} has shape {tuple(activation.shape)}."
+                )
         states = [found[site] if site is None else self.readout.normalise(found[site]) for site in self.sites]
         return torch.stack(states).to(self.dtype)
 

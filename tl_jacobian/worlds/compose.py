@@ -20,7 +20,9 @@ def independent(factors: Sequence[World]) -> World:
     return _world([factor for world in _worlds("factors", factors) for factor in _noiseless(world)])
 
 
-def chain(variants: Sequence[Sequence[World]], control_maps: Sequence[Sequence[int] | None] | None = None) -> World:
+def chain(
+    variants: Sequence[Sequence[World]], control_maps: Sequence[Sequence[int] | None] | None = None
+) -> World:
     """Factor n runs `variants[n][control_maps[n][z]]` when factor n − 1 emits z at the same step.
 
     The first factor has one variant and the map `None`. The default map is the identity, and a factor with one
@@ -28,7 +30,9 @@ def chain(variants: Sequence[Sequence[World]], control_maps: Sequence[Sequence[i
     """
     maps = [None] * len(variants) if control_maps is None else list(control_maps)
     if len(maps) != len(variants):
-        raise ValueError(f"control_maps must have one entry for each of the {len(variants)} factors, but has {len(maps)}.")
+        raise ValueError(
+            f"control_maps must have one entry for each of the {len(variants)} factors, but has {len(maps)}."
+        )
     factors: list[Factor] = []
     for n, (worlds, control) in enumerate(zip(variants, maps)):
         options = [_noiseless(world) for world in _worlds(f"variants[{n}]", worlds)]
@@ -36,9 +40,13 @@ def chain(variants: Sequence[Sequence[World]], control_maps: Sequence[Sequence[i
         for option in options:
             alike = option[0].operators.shape == first.operators.shape
             if len(option) > 1 or not alike or not torch.allclose(option[0].normaliser, first.normaliser):
-                raise ValueError(f"variants[{n}] must be one-factor worlds with the same tokens, states and normaliser.")
+                raise ValueError(
+                    f"variants[{n}] must be one-factor worlds with the same tokens, states and normaliser."
+                )
         if not n and (len(options) > 1 or control is not None):
-            raise ValueError("nothing controls the first factor, so give it one variant and the control map None.")
+            raise ValueError(
+                "nothing controls the first factor, so give it one variant and the control map None."
+            )
         if len(options) == 1 and control is None:
             factors.append(first)
             continue
@@ -85,7 +93,9 @@ def five_factor_chain() -> World:
 
 def _worlds(name: str, worlds: Any) -> Sequence[World]:
     if not isinstance(worlds, Sequence) or not all(isinstance(world, World) for world in worlds):
-        raise TypeError(f"{name} must be made of worlds, such as [mess3(), bloch_walk()], but got {worlds!r}.")
+        raise TypeError(
+            f"{name} must be made of worlds, such as [mess3(), bloch_walk()], but got {worlds!r}."
+        )
     if not worlds:
         raise ValueError(f"{name} is empty. Pass at least one world.")
     return worlds
@@ -102,5 +112,7 @@ def _world(factors: Sequence[Factor]) -> World:
         raise ValueError("a world needs at least one factor.")
     world = World(tuple(factors))
     if world.vocab_size >= 2**62:
-        raise ValueError(f"{len(factors)} factors give {world.vocab_size:.3g} tokens, too many for 64-bit ids. Use fewer.")
+        raise ValueError(
+            f"{len(factors)} factors give {world.vocab_size:.3g} tokens, too many for 64-bit ids. Use fewer."
+        )
     return world

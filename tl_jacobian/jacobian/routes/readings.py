@@ -97,7 +97,11 @@ class _Heads:
             x = (unit * (gain * width**0.5)).view(x.shape)
         if turns:
             cos, sin, rotary = turns
-            self.turns = (activations.token(cos)[:, None, None], activations.token(sin)[:, None, None], rotary)
+            self.turns = (
+                activations.token(cos)[:, None, None],
+                activations.token(sin)[:, None, None],
+                rotary,
+            )
             cos, sin = (cos, sin) if x.shape[1] > 1 else (self.turns[0][:, 0], self.turns[1][:, 0])
             x = _rotate(x, cos[:, :, None], sin[:, :, None], rotary)
         self.all = per_head(x)
@@ -126,7 +130,9 @@ def _rotate(x: Tensor, cos: Tensor, sin: Tensor, rotary: Rotary) -> Tensor:
     return torch.cat([turned, still], -1) if still.shape[-1] else turned
 
 
-def _read_attention(attention: Attention, activations: Activations, scale: Float[Tensor, "prompt 1"]) -> Reading:
+def _read_attention(
+    attention: Attention, activations: Activations, scale: Float[Tensor, "prompt 1"]
+) -> Reading:
     """With output o = Σ p_j v_j, the change is  Σ p_j (v_j − o) d(score_j) + p_t dv_t."""
     seen, token = activations.seen, activations.token
     pattern = token(seen[attention.pattern].transpose(1, 2))
@@ -134,10 +140,14 @@ def _read_attention(attention: Attention, activations: Activations, scale: Float
     raw_query = token(seen[attention.query.output]).view(n_prompts, 1, n_heads, -1)
     turns = None
     if attention.rotary:
-        cos, sin = (t.to(pattern).expand(n_prompts, -1, -1) for t in attention.rotary.tables(activations.call))
+        cos, sin = (
+            t.to(pattern).expand(n_prompts, -1, -1) for t in attention.rotary.tables(activations.call)
+        )
         turns = (cos, sin, attention.rotary)
 
-    def heads(raw: Tensor, norm: Norm | None = None, turns: tuple[Tensor, Tensor, Rotary] | None = None) -> _Heads:
+    def heads(
+        raw: Tensor, norm: Norm | None = None, turns: tuple[Tensor, Tensor, Rotary] | None = None
+    ) -> _Heads:
         return _Heads(raw.reshape(*raw.shape[:2], -1, raw_query.shape[-1]), norm, turns, activations, n_heads)
 
     query = heads(raw_query, attention.query_norm, turns)

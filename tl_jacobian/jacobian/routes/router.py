@@ -92,7 +92,13 @@ class Router:
     def observer(self, locate: Any, **options: Any) -> Observer:
         blocks = {n: block for span, blocks in self.described.items() for n, block in zip(span, blocks)}
         return Observer(
-            self.host, self.spans, locate, blocks=blocks, traced=self.traced(), trusted=self.checked, **options
+            self.host,
+            self.spans,
+            locate,
+            blocks=blocks,
+            traced=self.traced(),
+            trusted=self.checked,
+            **options,
         )
 
     def run(
@@ -120,7 +126,9 @@ class Router:
                 continue
             live = self._graph(observer, span, observer.width)
             probe = _Probe.through(live, len(span))
-            self._check_rows(probe.expected.isfinite().all(-1)[:, 0], batch, f"the derivative of {_name(span)}")
+            self._check_rows(
+                probe.expected.isfinite().all(-1)[:, 0], batch, f"the derivative of {_name(span)}"
+            )
             edited = not observer.edited.isdisjoint(span)
             if closed and observer.bent.keys().isdisjoint(span) and probe.accepts(closed):
                 self.checked.add(span)
@@ -205,7 +213,9 @@ class Router:
             )
         n_prompts, width, d_model = source.shape
         attention = 4 * n_keys * (d_model + width * self.host.cfg.n_heads) * source.element_size()
-        return Graph(source, output, observer.columns, n_prompts * (width * self.host.token_bytes + attention))
+        return Graph(
+            source, output, observer.columns, n_prompts * (width * self.host.token_bytes + attention)
+        )
 
     def _give_up(self, span: range, reason: str, *, for_good: bool = True) -> None:
         if self.method == "closed_form":

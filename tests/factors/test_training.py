@@ -1,0 +1,108 @@
+import pytest
+import torch
+
+import tl_jacobian as tj
+from tests.support import models
+from tests.support.reference import error
+from tl_jacobian import worlds
+from tl_jacobian.factors import training
+
+WORLD = worlds.independent([worlds.mess3(0.05, 0.9), worlds.bloch_walk()])
+
+
+def small_toy(world=WORLD, **options):
+    return tj.toy_transformer(world, **{"n_layers": 1, "d_model": 24, "n_ctx": 4, **options})
+
+
+def test_exact_gradient_equals_the_expected_sampled_gradient():
+    world = worlds.mess3(0.1, 0.8)
+    model = small_toy(world, n_ctx=3).double()
+    sequences = torch.cartesian_prod(*[torch.arange(3)] * 3)
+    gradients = {}
+    for targets in ("exact", "sampled"):
+        losses = []
+        for row in sequences[:, None]:
+            sample = worlds.Sample(row, world)
+            optimal = world.predict([state[:, :-1] for state in sample.states])
+            logits = model(sample.with_bos()[:, :-1])
+            losses.append(training.batch_loss(logits, row if targets == "sampled" else None, optimal)[0])
+        gradients[targets] = [
+            torch.cat([g.flatten() for g in torch.autograd.grad(loss, list(model.parameters()), retain_graph=True)])
+            for loss in (world.log_prob(sequences).exp() @ torch.stack(losses), losses[0])
+        ]
+    assert error(gradients["exact"][0], gradients["sampled"][0]) < 1e-6
+    assert error(gradients["exact"][1], gradients["sampled"][1]) > 0.1
+
+
+def test_training_batches_pair_each_input_with_its_true_next_distribution():
+    inputs, following, optimal = next(training.training_batches(WORLD, 5, 3, 0, torch.device("cpu"), torch.float64))
+    assert inputs[:, 0].eq(WORLD.bos).all()
+    assert torch.equal(inputs[:, 1:], following[:, :-1])
+    assert error(optimal[:, 1:], WORLD.next_token_probs(inputs[:, 1:])) < 1e-12
+
+
+@pytest.mark.parametrize("targets", ["exact", "sampled"])
+def test_training_approaches_the_optimal_predictor(targets):
+    model = small_toy()
+    table = tj.train_on_world(model, WORLD, steps=150, targets=targets, learning_rate=0.01, probe_at=[0, 150]).to_frame()
+    assert 0 < table["kl"].iloc[-1] < 0.1 * table["kl"][0]
+    assert table["loss"][-20:].mean() == pytest.approx(WORLD.optimal_loss(4), abs=0.06)
+    assert table.dropna()["step"].tolist() == [0, 150]
+
+
+def test_training_is_seeded_and_probing_does_not_disturb_it():
+    runs = [(0, []), (0, [1, 2]), (1, [])]
+    losses = [tj.train_on_world(small_toy(), WORLD, steps=4, seed=s, probe_at=p).table["loss"].tolist() for s, p in runs]
+    assert losses[0] == losses[1] != losses[2]
+
+
+def test_an_interrupt_leaves_the_model_of_the_last_whole_step():
+    interrupted, finished, calls = small_toy(), small_toy(), []
+
+    def interrupt(x, hook):
+        calls.append(1)
+        if len(calls) == 4:
+            raise KeyboardInterrupt
+
+    options = {"decay": False, "probe_at": []}
+    with interrupted.hooks(fwd_hooks=[("blocks.0.hook_mlp_out", interrupt)]):
+        modes, hooks, _, random_state = models.state(interrupted)
+        with pytest.raises(KeyboardInterrupt):
+            tj.train_on_world(interrupted, WORLD, **options)
+        tj.train_on_world(finished, WORLD, steps=3, **options)
+        assert models.state(interrupted) == (modes, hooks, models.state(finished)[2], random_state)
+
+
+def test_a_saved_toy_reopens_with_the_same_logits(tmp_path):
+    model, tokens = small_toy(), WORLD.sample(4, 3).with_bos()
+    tj.train_on_world(model, WORLD, steps=3, probe_at=[])
+    tj.save_toy(model, tmp_path / "toy")
+    assert torch.equal(tj.load_toy(tmp_path / "toy")(tokens), model(tokens))
+    with pytest.raises(ValueError, match="not made by toy_transformer"):
+        tj.save_toy(models.build("gpt2"), tmp_path / "other")
+
+
+def test_a_toy_computes_the_same_function_on_every_host():
+    """Against a plain torch layer, loaded with the weights under their host-neutral names."""
+    from tl_jacobian.host.toy import toy_weights
+
+    model, tokens = small_toy(), WORLD.sample(4, 3).with_bos()
+    tj.train_on_world(model, WORLD, steps=3, learning_rate=0.05, probe_at=[])
+    flat = {name.removeprefix("blocks.0."): view.flatten() for name, view in toy_weights(model).items()}
+    layer = torch.nn.TransformerEncoderLayer(24, 3, 96, dropout=0, batch_first=True, norm_first=True)
+    names = {"self_attn.in_proj_": "qkv", "self_attn.out_proj.": "o", "linear1.": ["up"], "linear2.": ["down"]}
+    for prefix, parts in (names | {"norm1.": ["ln1"], "norm2.": ["ln2"]}).items():
+        for kind in ("weight", "bias"):
+            layer.state_dict()[prefix + kind].view(-1).copy_(torch.cat([flat[f"{part}.{kind}"] for part in parts]))
+    stream = flat["embed.weight"].view(-1, 24)[tokens] + flat["pos_embed.weight"].view(-1, 24)
+    stream = layer(stream, torch.nn.Transformer.generate_square_subsequent_mask(4))
+    normed = torch.nn.functional.layer_norm(stream, [24], flat["ln_final.weight"], flat["ln_final.bias"])
+    assert error(model(tokens), normed @ flat["unembed.weight"].view(-1, 24).T + flat["unembed.bias"]) < 1e-5
+
+
+@pytest.mark.parametrize("call", [tj.train_on_world, tj.probe_factors])
+def test_a_model_that_does_not_fit_the_world_is_refused(call):
+    with pytest.raises(ValueError, match=r"vocabulary has 13 tokens.*needs 4"):
+        call(small_toy(), worlds.mess3())
+    with pytest.raises(ValueError, match="context of 4"):
+        call(small_toy(), WORLD, length=4)

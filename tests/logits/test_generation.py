@@ -1,0 +1,120 @@
+from collections import Counter
+
+import pytest
+import torch
+
+import tl_jacobian as tj
+from tests.support import models, reference
+from tests.support.reference import error
+
+TARGET, REFERENCES = [41, 42, 43, 44], models.prompts(3, 6, 4, 6, 1, 5, seed=1)
+FUTURES = models.prompts(*[3] * 10, seed=2)
+
+
+def toy_sample(toy, n, seed=0):
+    return tj.sample_from_model(toy, n, 6, seed=seed), tj.sample_from_model(toy, n, 3, futures=True, seed=seed + 1)
+
+
+@pytest.mark.parametrize("n", [20, 40])
+def test_the_toy_has_rank_four_at_any_sample_size(n):
+    exact, bent = (tj.logit_matrix(toy, *toy_sample(toy, n)) for toy in (tj.LowRankToy(), tj.LowRankToy(epsilon=0.05)))
+    values = exact.spectrum.values
+    assert values[3] > 0.01 * values[0]
+    assert values[4] < 1e-14 * values[0]
+    assert 1e-6 < bent.spectrum.values[4] / bent.spectrum.values[3] < 0.1
+    assert exact.persistence([0.5, 1], energy=1)["rank_needed"].eq(4).all()
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_the_toys_extended_fit_is_exact_while_its_one_step_fit_drifts(seed):
+    toy = tj.LowRankToy(seed=seed)
+    (target, *histories), futures = toy_sample(toy, 12, seed)
+    references = histories[:5] + tj.sample_nonsense(toy, histories)[:1]
+    table = tj.fit_linear_generator(toy, target, references, futures).compare(toy, 12)
+    assert table["tv"].max() < 1e-12
+    assert table["tv_one_step"][0] < 1e-12
+    assert table["tv_one_step"].max() > 1e-2
+
+
+def test_next_logits_are_the_combination_and_greedy_generation_follows_them(family):
+    model = models.build(family)
+    generator = tj.fit_linear_generator(model, TARGET, REFERENCES, FUTURES)
+    tokens = generator.generate(model, 6, temperature=0).tolist()
+    logits = reference.logit_matrix(model, REFERENCES, [tokens[:n] for n in range(6)])
+    expected = torch.einsum("r,rsv->sv", generator.coefficients, logits)
+    assert tokens == expected.argmax(-1).tolist()
+    assert error(generator.next_logits(model, tokens[:3]), expected[3]) < 1e-5
+
+
+@pytest.mark.parametrize("name", ["gpt2", "gemma2", "toy"])
+@pytest.mark.parametrize("position", [3, -1])
+def test_compare_measures_each_step_against_plain_passes_under_steering(name, position):
+    model = models.build(name)
+    with model.hooks(fwd_hooks=tj.steer(models.vector(), at="blocks.1.hook_resid_pre", positions=position)):
+        generator = tj.fit_linear_generator(model, TARGET, REFERENCES, FUTURES)
+        trace = generator.trace(model, 5, seed=3)
+        assert torch.equal(trace.tokens, generator.generate(model, 5, seed=3))
+        steps = [trace.tokens[:n].tolist() for n in range(5)]
+        logits = reference.logit_matrix(model, [TARGET, *REFERENCES], steps)
+        short = reference.logit_matrix(model, [(TARGET + step)[-5:] for step in steps], [[]])[:, 0]
+    truth = logits[0].softmax(-1)
+    fits = [torch.einsum("r,rsv->sv", c, logits[1:]) for c in (generator.coefficients, generator.one_step_coefficients)]
+    for suffix, guess in zip(("", "_one_step", "_short_context"), (*fits, short)):
+        kl, tv = (truth * (truth.log() - guess.log_softmax(-1))).sum(-1), (truth - guess.softmax(-1)).abs().sum(-1) / 2
+        assert trace.table[f"kl{suffix}"].tolist() == pytest.approx(kl.tolist(), abs=1e-5)
+        assert trace.table[f"tv{suffix}"].tolist() == pytest.approx(tv.tolist(), abs=1e-5)
+
+
+def test_generate_never_feeds_the_model_the_target_and_runs_one_token_a_step(model):
+    generator, seen = tj.fit_linear_generator(model, TARGET, REFERENCES, FUTURES), []
+
+    def watch(module, args):
+        seen.extend(args[0].tolist())
+
+    watch.portable = True
+    with model.embed.register_forward_pre_hook(watch):
+        generator.generate(model, 8)
+        assert not any(row[:2] == TARGET[:2] for row in seen)
+        assert sum(map(len, seen)) == sum(map(len, REFERENCES)) + 7 * len(REFERENCES)
+        generator.compare(model, 2)
+        assert TARGET in seen
+
+
+def test_coefficients_are_least_squares_and_many_targets_equal_one_at_a_time(model):
+    targets = [TARGET, [5, 6]]
+    matrix = tj.logit_matrix(model, REFERENCES + targets, FUTURES, prefixes=True).values.flatten(1)
+    expected = torch.linalg.lstsq(matrix[:6].T, matrix[6:].T).solution.T
+    plain = tj.fit_linear_generators(model, targets, REFERENCES, FUTURES, ridge=0)
+    assert error(torch.stack([generator.coefficients for generator in plain]), expected) < 1e-9
+    for target, generator in zip(targets, tj.fit_linear_generators(model, targets, REFERENCES, FUTURES)):
+        alone = tj.fit_linear_generator(model, target, REFERENCES, FUTURES)
+        assert error(generator.coefficients, alone.coefficients) < 1e-9
+
+
+@pytest.mark.parametrize("ridge", [None, 0])
+def test_duplicate_references_share_their_coefficient(ridge):
+    model = models.build("gpt2", torch.float32)
+    generator = tj.fit_linear_generator(model, TARGET, REFERENCES * 2, FUTURES, ridge=ridge)
+    assert generator.coefficients.abs().max() < 2
+    assert error(generator.coefficients[:6], generator.coefficients[6:]) < 1e-3
+
+
+def test_generating_past_the_context_is_refused(model):
+    with pytest.raises(ValueError, match="context"):
+        tj.fit_linear_generator(model, TARGET, REFERENCES, FUTURES).generate(model, 28)
+
+
+def test_model_samples_are_seeded_and_follow_the_model():
+    toy = tj.LowRankToy(vocab_size=4)
+    samples = tj.sample_from_model(toy, 20_000, 2)
+    assert tj.sample_from_model(toy, 9, 5) == tj.sample_from_model(toy, 9, 5) != tj.sample_from_model(toy, 9, 5, seed=1)
+    for (a, b), count in Counter(map(tuple, samples)).items():
+        probs = toy(torch.tensor([[0, a]]))[0].softmax(-1)
+        assert count / 20_000 == pytest.approx(float(probs[0, a] * probs[1, b]), abs=0.015)
+
+
+def test_nonsense_keeps_the_tokens_and_the_lengths(model):
+    shuffled = tj.sample_nonsense(model, REFERENCES)
+    assert shuffled != REFERENCES
+    assert list(map(len, shuffled)) == list(map(len, REFERENCES))
+    assert sorted(t for row in shuffled for t in row) == sorted(t for row in REFERENCES for t in row)

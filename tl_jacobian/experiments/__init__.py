@@ -1,0 +1,1 @@
+"""Experiments that chain the analyses with steering."""

@@ -1,0 +1,108 @@
+"""What do the surviving directions say?"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import pandas as pd
+import torch
+from torch import Tensor
+
+from tl_jacobian.core import plotting
+from tl_jacobian.core.checks import check_int
+from tl_jacobian.core.subspace import Subspace
+from tl_jacobian.core.table import Table
+from tl_jacobian.host.blocks import final_norm
+from tl_jacobian.host.model import Host
+from tl_jacobian.host.prompts import token_text
+from tl_jacobian.host.readout import Readout
+from tl_jacobian.host.sites import resid_site
+from tl_jacobian.steering import read_subspace
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class ChannelTokens(Table):
+    """For each `direction`, the tokens that it `promotes` and `suppresses`, with their logit changes.
+
+    A singular direction's sign is arbitrary, so the two lists could as well be swapped. `unembedding_overlap`
+    is with as many of the unembedding's leading directions as the channel has.
+    """
+
+    unembedding_overlap: float
+    chance: float
+
+    def plot(self, ax: Axes | None = None) -> Axes:
+        n_directions, top = self.table["direction"].nunique(), self.table["place"].nunique()
+        if ax is None:
+            ax = plotting.panels(1, 1, (2.5 + 2.1 * top, 1.6 + 0.36 * n_directions))[1][0]
+        title = f"Overlap with the unembedding's leading directions: {self.unembedding_overlap:.3f} (chance {self.chance:.3f})"
+        plotting.axes(ax, "suppressed tokens, then promoted tokens", "direction", title)
+
+        def grid(low: str, high: str) -> Any:
+            sides = [
+                self.table.pivot(index="direction", columns="place", values=name) for name in (low, high)
+            ]
+            return pd.concat([sides[0], sides[1].iloc[:, ::-1]], axis=1).to_numpy()
+
+        effects = grid("suppression", "promotion")
+        limit = abs(effects).max()
+        image = ax.imshow(effects, cmap=plotting.DIVERGING, vmin=-limit, vmax=limit, aspect="auto")
+        for row, tokens in enumerate(grid("suppresses", "promotes")):
+            for column, token in enumerate(tokens):
+                colour = "white" if abs(effects[row, column]) > 0.6 * limit else "black"
+                text = plotting.literal(token if len(token) <= 13 else token[:12] + "…")
+                ax.text(column, row, f"“{text}”", ha="center", va="center", fontsize=7, color=colour)
+        ax.set_xticks([])
+        ax.set_yticks(range(n_directions))
+        plotting.colour_bar(ax, image, "logit change")
+        return ax
+
+
+def decode_channel(model: Any, channel: Subspace | Tensor, *, top: int = 5) -> ChannelTokens:
+    """Read each direction of an output subspace through the final norm's gain and the centred unembedding.
+
+    The changes are for a unit step in the normalised stream, before any softcap.
+    """
+    host = Host(model)
+    span, _ = read_subspace(channel, resid_site(host.n_layers, host.n_layers))
+    top = check_int("top", top, 1, host.d_vocab)
+    with host.measuring():
+        readout, norm = Readout(host), final_norm(host)
+        if len(span.basis) != host.d_model or readout.weight.shape[1] != host.d_model:
+            raise ValueError(
+                f"{span} is not in the {host.d_model}-dimensional stream that the unembedding reads."
+            )
+        through = torch.eye(host.d_model, dtype=torch.float64)
+        if norm and norm.centres:
+            through -= 1 / host.d_model
+        if norm and norm.gain is not None:
+            through *= norm.gain.cpu()[:, None]
+        directions = through @ span.basis.cpu().double()
+        effects = torch.cat([rows[:, :-1].cpu().double() @ directions for rows in readout.centred_blocks()]).T
+        gram = through.T @ readout.centred_gram()[:-1, :-1].cpu() @ through
+    leading = Subspace(torch.linalg.eigh(gram).eigenvectors[:, -span.dim :])
+
+    rows = [
+        (
+            direction,
+            place,
+            token_text(host, high),
+            float(effect[high]),
+            token_text(host, low),
+            float(effect[low]),
+        )
+        for direction, effect in enumerate(effects)
+        for place, (high, low) in enumerate(
+            zip(effect.topk(top).indices.tolist(), (-effect).topk(top).indices.tolist())
+        )
+    ]
+    table = pd.DataFrame(
+        rows, columns=["direction", "place", "promotes", "promotion", "suppresses", "suppression"]
+    )
+    return ChannelTokens(
+        table, host.provenance(0, at=span.site), span.overlap(leading), span.chance_overlap(leading)
+    )
