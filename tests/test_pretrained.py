@@ -16,9 +16,12 @@ SITE = "blocks.6.hook_resid_pre"
 
 @pytest.mark.parametrize("name", ["gpt2", "EleutherAI/pythia-70m", "HuggingFaceTB/SmolLM2-135M"])
 def test_both_routes_match_plain_autograd(pretrained, name):
-    if not models.BRIDGE and name != "gpt2":
-        pytest.skip("HookedTransformer has no SmolLM2, and 3.9 cannot load Pythia with the newest transformers")
+    if not models.BRIDGE and "SmolLM2" in name:
+        pytest.skip("HookedTransformer has no SmolLM2")
     model, rows, texts = pretrained(name), [0, 77, 300], [*TEXTS, "Yes"]
+    if "pythia" in name:  # Its attention scores are so large that float32 autograd is itself off by 1e-4.
+        assert tj.layer_jacobians(model, tj.sample_passages()[:8]).provenance.route == "closed_form"
+        model = tj.load_model(name, device="cpu", dtype=torch.float64)
     prompts = [model.to_tokens(text)[0].tolist() for text in texts]
     closed = tj.layer_jacobians(model, texts, method="closed_form")
     for layer in (0, model.cfg.n_layers - 1):

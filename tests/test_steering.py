@@ -62,7 +62,12 @@ def test_a_prompt_beside_longer_ones_is_steered_as_it_is_alone(side, position):
     tokens[0], mask[0] = 0, 0
     tokens[0, real], mask[0, real] = short, 1
     hooks = tj.steer(V, at=SITE, positions=position)
-    assert error(read(model, hooks, tokens=tokens, attention_mask=mask)[0, real], read(model, hooks, tokens=short[None])[0]) < 1e-5
+    assert (
+        error(
+            read(model, hooks, tokens=tokens, attention_mask=mask)[0, real], read(model, hooks, tokens=short[None])[0]
+        )
+        < 1e-5
+    )
 
 
 def test_vectors_follow_each_activations_dtype_and_device():

@@ -54,32 +54,18 @@ def analyse(
     prompts: Annotated[
         Path | None, typer.Option(help="UTF-8 text, one prompt a line. Default: 64 built-in passages.")
     ] = None,
-    out: Annotated[
-        Path | None, typer.Option(help="The folder for the results. Default: tl-jacobian-MODEL.")
-    ] = None,
-    surgery: Annotated[
-        bool, typer.Option("--surgery", help="Also run Schur surgery, with its controls.")
-    ] = False,
+    out: Annotated[Path | None, typer.Option(help="The folder for the results. Default: tl-jacobian-MODEL.")] = None,
+    surgery: Annotated[bool, typer.Option("--surgery", help="Also run Schur surgery, with its controls.")] = False,
     context: Annotated[
         Context, typer.Option(help="isolated feeds each block a lone token, as the paper does.")
     ] = Context.full,
-    position: Annotated[
-        int, typer.Option(help="The token to differentiate at; -1 is each prompt's last.")
-    ] = -1,
-    max_tokens: Annotated[
-        int | None, typer.Option(min=1, help="Keep only this many tokens of each prompt.")
-    ] = None,
+    position: Annotated[int, typer.Option(help="The token to differentiate at; -1 is each prompt's last.")] = -1,
+    max_tokens: Annotated[int | None, typer.Option(min=1, help="Keep only this many tokens of each prompt.")] = None,
     singles: Annotated[int, typer.Option(min=0, help="How many single prompts to show beside the mean.")] = 3,
     dtype: Annotated[Precision, typer.Option(help="The precision to load the model in.")] = Precision.float32,
-    device: Annotated[
-        str | None, typer.Option(help="Such as cpu or cuda. Default: the best at hand.")
-    ] = None,
-    checkpoint: Annotated[
-        Path | None, typer.Option(help="A file that lets an interrupted run resume.")
-    ] = None,
-    overwrite: Annotated[
-        bool, typer.Option("--overwrite", help="Replace earlier results in the folder.")
-    ] = False,
+    device: Annotated[str | None, typer.Option(help="Such as cpu or cuda. Default: the best at hand.")] = None,
+    checkpoint: Annotated[Path | None, typer.Option(help="A file that lets an interrupted run resume.")] = None,
+    overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace earlier results in the folder.")] = False,
     progress: Annotated[bool, typer.Option(help="Show progress bars.")] = True,
 ) -> None:
     """Compute every block's mean Jacobian, and show how few directions survive the residual stream."""
@@ -87,14 +73,10 @@ def analyse(
     folder = (out or Path(f"tl-jacobian-{Path(model).name}")).expanduser()
     earlier = [folder / name for name in STACK_FILES + SURGERY_FILES if (folder / name).exists()]
     if earlier and not overwrite:
-        raise ValueError(
-            f"{folder} already holds results. Pass another --out, or --overwrite to replace them."
-        )
+        raise ValueError(f"{folder} already holds results. Pass another --out, or --overwrite to replace them.")
     parent = next(path for path in (folder, *folder.absolute().parents) if path.exists())
     if not parent.is_dir() or not os.access(parent, os.W_OK):
-        raise ValueError(
-            f"cannot write results to {folder}: {parent} is not a writable folder. Change --out."
-        )
+        raise ValueError(f"cannot write results to {folder}: {parent} is not a writable folder. Change --out.")
 
     with _processes(device) as (rank, device):
         quiet_host()
@@ -120,9 +102,7 @@ def analyse(
             path.unlink()
     ranks = {"product of means": stack.cumulative_ranks()}
     for number, text in enumerate(texts[:singles] if len(texts) > 1 else []):
-        ranks[f"prompt {number} alone"] = layer_jacobians(
-            loaded, text, progress=False, **options
-        ).cumulative_ranks()
+        ranks[f"prompt {number} alone"] = layer_jacobians(loaded, text, progress=False, **options).cumulative_ranks()
     typer.echo(_describe(stack, pd.DataFrame(ranks)))
     _write_figures(stack, ranks, folder, progress)
     if surgery:
@@ -177,9 +157,7 @@ def _processes(device: str | None) -> Iterator[tuple[int, str | None]]:
         return
     if device in (None, "cuda") and torch.cuda.is_available():
         device = f"cuda:{int(os.environ['LOCAL_RANK']) % torch.cuda.device_count()}"
-    dist.init_process_group(
-        "gloo", timeout=timedelta(days=1)
-    )  # The sums are on the CPU, and shards can be uneven.
+    dist.init_process_group("gloo", timeout=timedelta(days=1))  # The sums are on the CPU, and shards can be uneven.
     try:
         yield dist.get_rank(), device
         dist.barrier()  # Gloo can abort a process that exits straight after a reduction.

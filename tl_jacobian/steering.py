@@ -84,9 +84,7 @@ def clamp(
         matched = donor.take_along_dim((index * covered)[..., None], 1)
         return span.project(matched - x) * covered[..., None]
 
-    hook = EditHook(
-        "clamp", site, len(span.basis), change, chosen, per_row=target.ndim == 3 and len(target) > 1
-    )
+    hook = EditHook("clamp", site, len(span.basis), change, chosen, per_row=target.ndim == 3 and len(target) > 1)
     return [(site, hook)]
 
 
@@ -148,9 +146,7 @@ def read_positions(positions: Positions) -> tuple[int, ...] | None:
     if positions is None:
         return None
     listed = positions.tolist() if hasattr(positions, "tolist") else positions
-    chosen = tuple(
-        check_int("each position", p) for p in (listed if isinstance(listed, Iterable) else [listed])
-    )
+    chosen = tuple(check_int("each position", p) for p in (listed if isinstance(listed, Iterable) else [listed]))
     if not chosen:
         raise ValueError("positions is empty. Pass None for every position.")
     return chosen

@@ -34,7 +34,9 @@ def test_every_result_prints_briefly_and_plots_with_labelled_axes(results):
         assert len(repr(result)) < 160, name
         if hasattr(result, "to_frame"):
             assert isinstance(result.to_frame(), pd.DataFrame)
-        for method in (getattr(result, n) for n in dir(result) if n.startswith("plot") and (name, n) != ("all_logits", "plot_kl")):
+        for method in (
+            getattr(result, n) for n in dir(result) if n.startswith("plot") and (name, n) != ("all_logits", "plot_kl")
+        ):
             figure = (method(0) if "step" in inspect.signature(method).parameters else method()).figure
             figure.canvas.draw()
             assert figure.axes[0].get_xlabel(), name

@@ -53,11 +53,16 @@ def test_decoding_gives_the_logit_changes_of_the_real_readout(name):
     direction = V - V.mean()
     direction /= direction.norm()
     first = tj.decode_channel(model, direction).to_frame().iloc[0]
-    up, down = (logits(model, [1], [("blocks.3.hook_resid_post", lambda x, hook, s=s: 0 * x + s * direction)])[0] for s in (1e3, -1e3))
+    up, down = (
+        logits(model, [1], [("blocks.3.hook_resid_post", lambda x, hook, s=s: 0 * x + s * direction)])[0]
+        for s in (1e3, -1e3)
+    )
     effect = (up - down) / (2 * 16**0.5)
     effect -= effect.mean()
     assert (first["promotes"], first["suppresses"]) == (str(int(effect.argmax())), str(int(effect.argmin())))
-    assert (first["promotion"], first["suppression"]) == pytest.approx((effect.max().item(), effect.min().item()), rel=1e-5)
+    assert (first["promotion"], first["suppression"]) == pytest.approx(
+        (effect.max().item(), effect.min().item()), rel=1e-5
+    )
 
 
 def test_the_unembeddings_own_leading_directions_overlap_fully():

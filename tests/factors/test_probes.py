@@ -63,7 +63,7 @@ def test_fit_probe_recovers_a_planted_readout_and_nothing_from_shuffled_labels(m
     assert error(probes[SITE].weight, weight) < 1e-5
     assert probes[SITE].subspace.overlap(tj.Subspace(weight)) > 1 - 1e-9
     shuffled = targets[torch.randperm(300, generator=torch.Generator().manual_seed(0))]
-    assert abs(tj.fit_probe(model, PROMPTS, shuffled, at=SITE).r2) < 0.1
+    assert tj.fit_probe(model, PROMPTS, shuffled, at=SITE).r2 < 0.02
 
 
 def test_a_probe_on_every_token_reads_during_the_users_own_pass(model):

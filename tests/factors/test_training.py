@@ -44,7 +44,9 @@ def test_training_batches_pair_each_input_with_its_true_next_distribution():
 @pytest.mark.parametrize("targets", ["exact", "sampled"])
 def test_training_approaches_the_optimal_predictor(targets):
     model = small_toy()
-    table = tj.train_on_world(model, WORLD, steps=150, targets=targets, learning_rate=0.01, probe_at=[0, 150]).to_frame()
+    table = tj.train_on_world(
+        model, WORLD, steps=150, targets=targets, learning_rate=0.01, probe_at=[0, 150]
+    ).to_frame()
     assert 0 < table["kl"].iloc[-1] < 0.1 * table["kl"][0]
     assert table["loss"][-20:].mean() == pytest.approx(WORLD.optimal_loss(4), abs=0.06)
     assert table.dropna()["step"].tolist() == [0, 150]
@@ -52,7 +54,9 @@ def test_training_approaches_the_optimal_predictor(targets):
 
 def test_training_is_seeded_and_probing_does_not_disturb_it():
     runs = [(0, []), (0, [1, 2]), (1, [])]
-    losses = [tj.train_on_world(small_toy(), WORLD, steps=4, seed=s, probe_at=p).table["loss"].tolist() for s, p in runs]
+    losses = [
+        tj.train_on_world(small_toy(), WORLD, steps=4, seed=s, probe_at=p).table["loss"].tolist() for s, p in runs
+    ]
     assert losses[0] == losses[1] != losses[2]
 
 

@@ -28,9 +28,7 @@ def test_one_prompt_matches_plain_autograd_at_an_inner_position(family):
     model = models.build(family)
     stack = tj.layer_jacobians(model, RAGGED[0], position=4)
     assert stack.provenance.route == fast_route(family)
-    assert error(stack.matrices, reference.mean_layers(model, RAGGED[:1], position=4)) < models.tolerance(
-        family
-    )
+    assert error(stack.matrices, reference.mean_layers(model, RAGGED[:1], position=4)) < models.tolerance(family)
 
 
 @pytest.mark.parametrize("method", ["auto", "autograd"])

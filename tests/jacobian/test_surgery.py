@@ -84,7 +84,10 @@ def test_a_jordan_block_gives_its_known_answer():
 def test_defective_and_singular_layers_are_sorted_and_keep_their_eigenvalues(order, monkeypatch):
     diagonal = torch.tensor([0.5, 0.5, 0.5, 2, 2, 0, 0, 1, -0.7, 0.1]).double()
     triangle = diagonal.diag() + torch.ones(10, 10).triu(1)
-    normals = [tj.JacobianStack((b @ triangle @ b.T)[None]).operated(0, order).matrices[0] for b in (torch.eye(10).double(), ROTATION)]
+    normals = [
+        tj.JacobianStack((b @ triangle @ b.T)[None]).operated(0, order).matrices[0]
+        for b in (torch.eye(10).double(), ROTATION)
+    ]
     assert error(torch.linalg.svdvals(normals[0]), diagonal.abs().sort(descending=True).values) < 1e-9
     assert error(ROTATION.T.cdouble() @ normals[1] @ ROTATION.cdouble(), normals[0]) < 1e-3
     monkeypatch.setattr("tl_jacobian.jacobian.schur.MAX_RESIDUAL", -1)

@@ -43,9 +43,7 @@ def jacobian(model, prompt, start, stop, position=-1, context="full", rows=...):
     before = edits.get(f"at{start}", lambda x: x)
     _, streams = run(model, prompt, **{**edits, f"at{start}": lambda x: before(x) + place * nudge})
     output = streams[stop][0, position]
-    return torch.autograd.grad(output, nudge, torch.eye(len(output)).to(output)[rows], is_grads_batched=True)[
-        0
-    ]
+    return torch.autograd.grad(output, nudge, torch.eye(len(output)).to(output)[rows], is_grads_batched=True)[0]
 
 
 def mean_layers(model, prompts, **options):

@@ -59,7 +59,9 @@ def test_filtering_matches_the_built_joint_operators(name):
     assert error(world.log_prob(sample.tokens), log_probs) < 1e-12
     assert error(world.joint_beliefs(sample.tokens), joints) < 1e-12
     assert error(world.next_token_probs(sample.tokens), predictions) < 1e-12
-    first = joints.unflatten(-1, (world.factors[0].n_states, -1)) @ kron([torch.ones(1).double()] + [f.normaliser for f in world.factors[1:]])
+    first = joints.unflatten(-1, (world.factors[0].n_states, -1)) @ kron(
+        [torch.ones(1).double()] + [f.normaliser for f in world.factors[1:]]
+    )
     assert error(sample.beliefs[0], first) < 1e-12
     assert all(map(torch.allclose, sample.beliefs, world.beliefs(sample.tokens)))
 

@@ -63,6 +63,4 @@ def free_memory(device: torch.device | str = "cpu") -> int:
 def check_fits(what: str, n_bytes: float, remedy: str, device: torch.device | str = "cpu") -> None:
     free = free_memory(device)
     if n_bytes > free:
-        raise ValueError(
-            f"{what} needs {n_bytes / 1e9:,.1f} GB of memory, but {free / 1e9:,.1f} GB is free. {remedy}"
-        )
+        raise ValueError(f"{what} needs {n_bytes / 1e9:,.1f} GB of memory, but {free / 1e9:,.1f} GB is free. {remedy}")

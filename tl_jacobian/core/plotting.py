@@ -66,4 +66,4 @@ def depth_colours(ax: Axes, layers: range, label: str) -> list[Any]:
 
     scale = cm.ScalarMappable(colors.Normalize(layers[0] - 0.5, layers[-1] + 0.5), SEQUENTIAL)
     ax.figure.colorbar(scale, ax=ax, label=label, ticks=ticker.MaxNLocator(integer=True))
-    return [scale.cmap(scale.norm(layer)) for layer in layers]
+    return [scale.cmap((layer - layers[0] + 0.5) / len(layers)) for layer in layers]

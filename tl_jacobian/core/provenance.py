@@ -32,9 +32,7 @@ class Provenance(Savable):
 
     def difference(self, other: Provenance) -> str | None:
         """In words, the first reason why the two did not measure the same thing."""
-        mine, theirs = (
-            {"weights": p.weights, "dtype": p.dtype, "hooks": p.hooks, **p.options} for p in (self, other)
-        )
+        mine, theirs = ({"weights": p.weights, "dtype": p.dtype, "hooks": p.hooks, **p.options} for p in (self, other))
         for name in {**mine, **theirs}:
             if mine.get(name) != theirs.get(name):
                 return f"{name}: {mine.get(name)!r} against {theirs.get(name)!r}"

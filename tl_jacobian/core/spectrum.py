@@ -113,9 +113,7 @@ class Spectrum(Savable):
             table["residual"] = [*self._tails()[1:].sqrt().tolist(), 0.0]
         return table
 
-    def plot(
-        self, ax: Axes | None = None, *, label: str = "", rank: int | None = None, fit: bool = False
-    ) -> Axes:
+    def plot(self, ax: Axes | None = None, *, label: str = "", rank: int | None = None, fit: bool = False) -> Axes:
         """The values on a log scale. `rank` marks a truncation, and `fit` adds the power law."""
         ax = plotting.axes(ax, "rank", "singular value", whole_x=True)
         ranks = torch.arange(1, len(self.values) + 1)

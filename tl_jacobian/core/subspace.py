@@ -43,9 +43,7 @@ class Subspace(Savable):
     def project(self, x: Float[Tensor, "... d"]) -> Float[Tensor, "... d"]:
         """The component of x in the subspace, on x's device and in its dtype."""
         if x.shape[-1] != len(self.basis):
-            raise ValueError(
-                f"the subspace lives in {len(self.basis)} dimensions, but the vectors have {x.shape[-1]}."
-            )
+            raise ValueError(f"the subspace lives in {len(self.basis)} dimensions, but the vectors have {x.shape[-1]}.")
         basis = self.basis.to(x.device, torch.promote_types(x.dtype, torch.float32))
         component = (x.to(basis.dtype) @ basis) @ basis.T
         return component.to(x.dtype) if x.is_floating_point() else component

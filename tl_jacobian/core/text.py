@@ -21,9 +21,7 @@ def read_prompts_file(path: PathLike) -> list[str]:
     try:
         text = source.read_text(encoding="utf-8-sig")
     except UnicodeDecodeError as error:
-        raise ValueError(
-            f"{source} is not UTF-8; it may be UTF-16 or a Windows code page. {_FORMAT}"
-        ) from error
+        raise ValueError(f"{source} is not UTF-8; it may be UTF-16 or a Windows code page. {_FORMAT}") from error
     if "\0" in text:
         raise ValueError(f"{source} has NUL bytes, so it is UTF-16 or binary. {_FORMAT}")
     # Joined files have a BOM on inner lines too.

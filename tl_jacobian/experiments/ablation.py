@@ -18,7 +18,7 @@ from tl_jacobian.core.moments import Moments
 from tl_jacobian.core.runs import progress_bar
 from tl_jacobian.core.subspace import Subspace
 from tl_jacobian.core.table import Table
-from tl_jacobian.experiments.edits import EditSite, kl_divergence
+from tl_jacobian.experiments.edits import Change, EditSite, kl_divergence
 from tl_jacobian.host.activations import read_activations
 from tl_jacobian.host.model import Host
 from tl_jacobian.host.prompts import Prompts, batches, read_prompts
@@ -93,25 +93,21 @@ def ablate_channel(
         named = [("channel", span), ("principal components", principal)]
         named += [("random", span.random_like(generator)) for _ in range(draws)]
         variants = [(name, k, whole.leading(k)) for name, whole in named for k in sizes]
-        changes = [torch.zeros_like, *(partial(_to_mean, part, moments.mean) for _, _, part in variants)]
+        changes: list[Change] = [torch.zeros_like, *(partial(_to_mean, part, moments.mean) for _, _, part in variants)]
 
         editor = EditSite(host, site, len(span.basis), None, last_only=False)
         totals = torch.zeros(len(changes), 2, dtype=torch.float64)
         with progress_bar(len(tokens) * len(changes), "Ablating", "pass", progress) as bar:
             for rows, batch in batches(tokens, editor.batch_tokens, pad=host.hooks.portable):
                 batch = batch.to(host.device)
-                left = torch.tensor([len(tokens[row]) for row in rows])[:, None] - torch.arange(
-                    1, batch.shape[1]
-                )
+                left = torch.tensor([len(tokens[row]) for row in rows])[:, None] - torch.arange(1, batch.shape[1])
                 for number, logits in enumerate(editor.each(editor.prepare(batch), changes)):
                     log_probs = logits[:, 1:].log_softmax(-1)
                     if not number:
                         clean = log_probs
                     losses = -log_probs[:, :-1].gather(-1, batch[:, 2:, None].to(logits.device))[..., 0].cpu()
                     totals[number, 0] += losses[left[:, :-1] > 1].sum(dtype=torch.float64)
-                    totals[number, 1] += (
-                        kl_divergence(clean, log_probs).cpu()[left > 0].sum(dtype=torch.float64)
-                    )
+                    totals[number, 1] += kl_divergence(clean, log_probs).cpu()[left > 0].sum(dtype=torch.float64)
                     bar.update(len(rows))
 
     totals /= torch.tensor([sum(max(0, len(prompt) - skipped) for prompt in tokens) for skipped in (2, 1)])
@@ -124,9 +120,7 @@ def ablate_channel(
         columns=["subspace", "k", "loss_change", "kl", "variance"],
     ).groupby(["subspace", "k"], sort=False)
     table = each.mean().join(each.std().fillna(0.0), rsuffix="_spread").reset_index()
-    return ChannelAblation(
-        table, host.provenance(len(tokens), at=site, draws=draws, seed=int(seed)), clean_loss
-    )
+    return ChannelAblation(table, host.provenance(len(tokens), at=site, draws=draws, seed=int(seed)), clean_loss)
 
 
 def _to_mean(span: Subspace, mean: Float[Tensor, " d"], x: Float[Tensor, "batch pos d"]) -> Tensor:

@@ -39,13 +39,12 @@ class ChannelTokens(Table):
         n_directions, top = self.table["direction"].nunique(), self.table["place"].nunique()
         if ax is None:
             ax = plotting.panels(1, 1, (2.5 + 2.1 * top, 1.6 + 0.36 * n_directions))[1][0]
-        title = f"Overlap with the unembedding's leading directions: {self.unembedding_overlap:.3f} (chance {self.chance:.3f})"
+        title = f"Overlap with the unembedding's top directions: {self.unembedding_overlap:.3f}"
+        title += f" (chance {self.chance:.3f})"
         plotting.axes(ax, "suppressed tokens, then promoted tokens", "direction", title)
 
         def grid(low: str, high: str) -> Any:
-            sides = [
-                self.table.pivot(index="direction", columns="place", values=name) for name in (low, high)
-            ]
+            sides = [self.table.pivot(index="direction", columns="place", values=name) for name in (low, high)]
             return pd.concat([sides[0], sides[1].iloc[:, ::-1]], axis=1).to_numpy()
 
         effects = grid("suppression", "promotion")
@@ -73,9 +72,7 @@ def decode_channel(model: Any, channel: Subspace | Tensor, *, top: int = 5) -> C
     with host.measuring():
         readout, norm = Readout(host), final_norm(host)
         if len(span.basis) != host.d_model or readout.weight.shape[1] != host.d_model:
-            raise ValueError(
-                f"{span} is not in the {host.d_model}-dimensional stream that the unembedding reads."
-            )
+            raise ValueError(f"{span} is not in the {host.d_model}-dimensional stream that the unembedding reads.")
         through = torch.eye(host.d_model, dtype=torch.float64)
         if norm and norm.centres:
             through -= 1 / host.d_model
@@ -100,9 +97,5 @@ def decode_channel(model: Any, channel: Subspace | Tensor, *, top: int = 5) -> C
             zip(effect.topk(top).indices.tolist(), (-effect).topk(top).indices.tolist())
         )
     ]
-    table = pd.DataFrame(
-        rows, columns=["direction", "place", "promotes", "promotion", "suppresses", "suppression"]
-    )
-    return ChannelTokens(
-        table, host.provenance(0, at=span.site), span.overlap(leading), span.chance_overlap(leading)
-    )
+    table = pd.DataFrame(rows, columns=["direction", "place", "promotes", "promotion", "suppresses", "suppression"])
+    return ChannelTokens(table, host.provenance(0, at=span.site), span.overlap(leading), span.chance_overlap(leading))

@@ -28,6 +28,8 @@ class EditSite:
         self._readout = Readout(host)
         # The logits are by far the widest activation, and too many at once are slow as well as large.
         self.batch_tokens = host.batch_tokens(extra_bytes=0 if last_only else 16 * host.d_vocab)
+        if not last_only and host.device.type == "cpu":
+            self.batch_tokens = min(self.batch_tokens, 2**25 // host.d_vocab)
 
     def prepare(self, tokens: Int[Tensor, "batch pos"]) -> Resumable:
         return Resumable(self.host, tokens, self.site)
@@ -71,7 +73,5 @@ class EditSite:
         return logits
 
 
-def kl_divergence(
-    log_p: Float[Tensor, "... vocab"], log_q: Float[Tensor, "... vocab"]
-) -> Float[Tensor, "..."]:
+def kl_divergence(log_p: Float[Tensor, "... vocab"], log_q: Float[Tensor, "... vocab"]) -> Float[Tensor, "..."]:
     return torch.linalg.vecdot(log_p.exp(), log_p - log_q)

@@ -59,6 +59,4 @@ def channel_overlap(
     null = pd.DataFrame([[random.overlap(other) for other in known.values()] for random in randoms])
     table["chance_spread"] = null.std()
     table["p_value"] = (1 + null.ge(table["overlap"] - 1e-6).sum()) / (1 + draws)
-    return ChannelOverlap(
-        table, Provenance(repr(span), options={"at": span.site, "draws": draws, "seed": int(seed)})
-    )
+    return ChannelOverlap(table, Provenance(repr(span), options={"at": span.site, "draws": draws, "seed": int(seed)}))

@@ -68,9 +68,7 @@ def smallest_edit(
     ids = _read_tokens(host, tokens)
     wanted = real_tensor("change", change).cpu().double().flatten()
     if len(wanted) not in (1, len(ids)):
-        raise ValueError(
-            f"change must be one number or one for each of the {len(ids)} tokens, but has {len(wanted)}."
-        )
+        raise ValueError(f"change must be one number or one for each of the {len(ids)} tokens, but has {len(wanted)}.")
     wanted = wanted.expand(len(ids))
 
     with host.measuring():

@@ -75,7 +75,9 @@ class SteeringResponse(Table):
         return ax
 
     def __repr__(self) -> str:
-        return f"SteeringResponse({self.provenance.model}, linear to within 10% up to strength {self.linear_until():.3g})"
+        return (
+            f"SteeringResponse({self.provenance.model}, linear to within 10% up to strength {self.linear_until():.3g})"
+        )
 
 
 def steering_response(
@@ -126,9 +128,7 @@ def steering_response(
                     totals[number] += torch.stack([*sizes, kl]).cpu() / len(tokens)
                 bar.update(len(rows))
     if not slopes.any():
-        raise ValueError(
-            f"an edit at {site} and these positions has no first-order effect on the last logits. Change at= or positions=."
-        )
+        raise ValueError(f"this edit at {site} has no first-order effect on the last logits. Change at= or positions=.")
     table = pd.DataFrame(totals[:, :3].sqrt().numpy(), columns=["predicted", "actual", "error"])
     table.insert(0, "strength", sweep)
     table["relative_error"] = (table["error"] / table["predicted"]).where(table["strength"] != 0, 0.0)

@@ -29,14 +29,10 @@ _TRIANGLE = torch.tensor([[0.0, 0.0], [1.0, 0.0], [0.5, 0.75**0.5]], dtype=torch
 
 
 def explained_variance(spectra: Mapping[str, Spectrum], ax: Axes | None) -> Axes:
-    ax = plotting.axes(
-        ax, "principal components", "share of the variance", "Dimension against both predictions"
-    )
+    ax = plotting.axes(ax, "principal components", "share of the variance", "Dimension against both predictions")
     for (name, spectrum), style in zip(spectra.items(), ("-", "--", "-.")):
         table = spectrum.to_frame()
-        ax.semilogx(
-            table["rank"], table["energy"], linestyle=style, label=f"{name}: {spectrum.dims()} at 95%"
-        )
+        ax.semilogx(table["rank"], table["energy"], linestyle=style, label=f"{name}: {spectrum.dims()} at 95%")
     ax.axhline(0.95, **plotting.REFERENCE_LINE)
     plotting.legend(ax)
     return ax
@@ -79,7 +75,8 @@ def beliefs(names: Sequence[str], true: Sequence[Tensor], decoded: Sequence[Tens
         for ax, (points, title) in zip(pair, rows):
             plotting.axes(ax, x, y, title)
             # Each point keeps the colour of its true belief in both rows.
-            ax.scatter(*(points @ projection).T, c=angle, cmap="twilight_shifted", s=2, linewidths=0)
+            plane = points @ projection
+            ax.scatter(plane[:, 0], plane[:, 1], c=angle, cmap="twilight_shifted", s=2, linewidths=0)
             if outline is not None:
                 ax.plot(*outline.T, **plotting.REFERENCE_LINE)
             ax.set_aspect("equal")

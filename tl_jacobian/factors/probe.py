@@ -49,9 +49,7 @@ class Probe(Savable):
 
     def __call__(self, activation: Float[Tensor, "... width"]) -> Float[Tensor, "... target"]:
         if activation.shape[-1] != len(self.weight):
-            raise ValueError(
-                f"the probe reads {len(self.weight)} numbers, but got shape {tuple(activation.shape)}."
-            )
+            raise ValueError(f"the probe reads {len(self.weight)} numbers, but got shape {tuple(activation.shape)}.")
         wide = activation.to(torch.promote_types(activation.dtype, torch.float32))
         return wide @ self.weight.to(wide) + self.bias.to(wide)
 
@@ -108,9 +106,7 @@ def fit_probe(
     with host.measuring():
         for rows, real, activations in read_activations(host, tokens, sites, progress):
             read = (
-                real
-                if per_token
-                else torch.arange(real.shape[1]) == torch.tensor([columns[r] for r in rows])[:, None]
+                real if per_token else torch.arange(real.shape[1]) == torch.tensor([columns[r] for r in rows])[:, None]
             )
             values = torch.cat([wanted[row].reshape(-1, n_targets) for row in rows])
             role = roles[rows][:, None].expand_as(read)[read]
@@ -125,16 +121,12 @@ def fit_probe(
     for site in sites:
         parts = moments[site]
         width = len(parts[FIT].mean) - n_targets
-        trials = [
-            float(squared_errors(parts[TUNE], fit)[0].sum()) for fit in ridge_fits(parts[FIT], width, ridges)
-        ]
+        trials = [float(squared_errors(parts[TUNE], fit)[0].sum()) for fit in ridge_fits(parts[FIT], width, ridges)]
         best = ridges[trials.index(min(trials))]
         (fit,) = ridge_fits(parts[FIT] + parts[TUNE], width, [best])
         errors, totals = squared_errors(parts[SCORE], fit)
         if not totals.any():
-            raise ValueError(
-                "the targets do not vary over the held-out prompts, so R² is undefined. Add prompts."
-            )
+            raise ValueError("the targets do not vary over the held-out prompts, so R² is undefined. Add prompts.")
         options = {
             "position": None if per_token else int(position),
             "ridge": best,
@@ -150,9 +142,7 @@ def fit_probe(
 def _read_targets(targets: Any, prompts: Sequence[Tokens]) -> list[Tensor]:
     """For each prompt, a `[target]` or `[pos, target]` tensor."""
     if len(targets) != len(prompts):
-        raise ValueError(
-            f"there are {len(prompts):,} prompts but {len(targets):,} targets. Pass one for each prompt."
-        )
+        raise ValueError(f"there are {len(prompts):,} prompts but {len(targets):,} targets. Pass one for each prompt.")
     items = targets.to_numpy().tolist() if hasattr(targets, "to_numpy") else targets
     wanted = [torch.atleast_1d(real_tensor("targets", target)).cpu().double() for target in items]
     for index, (target, prompt) in enumerate(zip(wanted, prompts)):

@@ -21,9 +21,7 @@ def ridge_fits(moments: Moments, width: int, ridges: Sequence[float]) -> Iterato
     variances, directions = torch.linalg.eigh(moments.scatter[:width, :width])
     covariances = directions.T @ moments.scatter[:width, width:]
     for ridge in ridges:
-        inverse = torch.where(
-            variances > NOISE_FLOOR * variances[-1], 1 / (variances + ridge * variances.mean()), 0
-        )
+        inverse = torch.where(variances > NOISE_FLOOR * variances[-1], 1 / (variances + ridge * variances.mean()), 0)
         weight = directions @ (inverse[:, None] * covariances)
         yield weight, moments.mean[width:] - moments.mean[:width] @ weight
 

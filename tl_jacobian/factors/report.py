@@ -146,8 +146,7 @@ def probe_factors(
     fitted, held_out = torch.cat([states.double(), beliefs], -1).tensor_split([3 * n // 4])
     (fit,) = ridge_fits(Moments.of(fitted), width, [0.0])
     errors, totals = (
-        torch.stack([part.sum() for part in x.split(sizes)])
-        for x in squared_errors(Moments.of(held_out), fit)
+        torch.stack([part.sum() for part in x.split(sizes)]) for x in squared_errors(Moments.of(held_out), fit)
     )
     shown = held_out.flatten(0, 1)[:SHOWN_BELIEFS]
 
@@ -169,9 +168,7 @@ def probe_factors(
             "frozen": frozen,
             "progress": progress,
         }
-        untrained = probe_factors(
-            untrained_twin(model, seed=seed), world, baseline=False, seed=seed, **options
-        )
+        untrained = probe_factors(untrained_twin(model, seed=seed), world, baseline=False, seed=seed, **options)
     small_joint = world.joint_dims <= MAX_JOINT_DIMS
     return FactorReport(
         spectrum=Moments.of(states).spectrum(),
@@ -185,9 +182,7 @@ def probe_factors(
         names=tuple(factor.name for factor in world.factors),
         true=shown[:, width:].clone().split(sizes, 1),
         decoded=(shown[:, :width] @ fit[0] + fit[1]).split(sizes, 1),
-        provenance=host.provenance(
-            n, world=repr(world), at=site, length=length, frozen=frozen, seed=int(seed)
-        ),
+        provenance=host.provenance(n, world=repr(world), at=site, length=length, frozen=frozen, seed=int(seed)),
     )
 
 
@@ -200,12 +195,8 @@ def chance_overlap(subspaces: Any) -> float:
     return off_diagonal_mean(torch.tensor([[a.chance_overlap(b) for b in subspaces] for a in subspaces]))
 
 
-def _vary_one(
-    world: World, index: int, frozen: int, length: int, seed: int
-) -> Int[Tensor, "frozen*variation length"]:
+def _vary_one(world: World, index: int, frozen: int, length: int, seed: int) -> Int[Tensor, "frozen*variation length"]:
     """Groups of sequences that differ only in one factor's subtokens."""
-    drawn = world.split(
-        world.sample(frozen * VARIATIONS, length, seed=seed).tokens.view(frozen, VARIATIONS, length)
-    )
+    drawn = world.split(world.sample(frozen * VARIATIONS, length, seed=seed).tokens.view(frozen, VARIATIONS, length))
     subtokens = [z if factor == index else z[:, :1].expand_as(z) for factor, z in enumerate(drawn)]
     return world.join(subtokens).flatten(0, 1)

@@ -50,9 +50,7 @@ class TemplateFactors(Savable):
 
     def to_frame(self) -> pd.DataFrame:
         """For each slot: its dimension, the share of its variance that those hold, and its overlaps."""
-        rows = [
-            (slot, span.dim, self.spectra[slot].energy(span.dim)) for slot, span in self.subspaces.items()
-        ]
+        rows = [(slot, span.dim, self.spectra[slot].energy(span.dim)) for slot, span in self.subspaces.items()]
         overlaps = pd.DataFrame(self.overlap.numpy(), columns=[f"overlap_{slot}" for slot in self.subspaces])
         return pd.DataFrame(rows, columns=["slot", "dims", "explained"]).join(overlaps)
 

@@ -90,9 +90,7 @@ def load_toy(path: PathLike, *, device: torch.device | str = "cpu") -> Any:
 
 def check_world(world: Any) -> None:
     if not isinstance(world, World):
-        raise TypeError(
-            f"world must be a World, such as worlds.five_factors(), but got {type(world).__name__}."
-        )
+        raise TypeError(f"world must be a World, such as worlds.five_factors(), but got {type(world).__name__}.")
 
 
 def sequence_length(host: Host, world: World, length: int | None) -> int:

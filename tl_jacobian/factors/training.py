@@ -79,9 +79,7 @@ def train_on_world(
     check_choice("targets", targets, ("exact", "sampled"))
     steps, batch_size = check_int("steps", steps, 1), check_int("batch_size", batch_size, 1)
     check_between("learning_rate", learning_rate, 0, math.inf)
-    check_fits(
-        "a batch's logits", 32 * batch_size * (length + 1) * host.d_vocab, "Lower batch_size.", host.device
-    )
+    check_fits("a batch's logits", 32 * batch_size * (length + 1) * host.d_vocab, "Lower batch_size.", host.device)
     if probe_at is None:
         has_beliefs = all(factor.n_states > 1 for factor in world.factors)
         probe_at = [round(fraction * steps) for fraction in PROBE_FRACTIONS if has_beliefs]
@@ -122,9 +120,7 @@ def train_on_world(
     settings = {"steps": steps, "targets": targets, "batch_size": batch_size, "learning_rate": learning_rate}
     return TrainingHistory(
         pd.DataFrame(rows, columns=["step", "loss", "kl", "dims", "r2", "overlap"]),
-        host.provenance(
-            steps * batch_size, world=repr(world), length=length, decay=decay, seed=int(seed), **settings
-        ),
+        host.provenance(steps * batch_size, world=repr(world), length=length, decay=decay, seed=int(seed), **settings),
     )
 
 
@@ -147,9 +143,7 @@ def training_batches(
     seeds = torch.Generator().manual_seed(seed)
     count = max(1, SEQUENCES_AT_ONCE // batch_size) * batch_size
     while True:
-        sample = world.sample(
-            count, length + 1, seed=int(torch.randint(2**62, (), generator=seeds)), device=device
-        )
+        sample = world.sample(count, length + 1, seed=int(torch.randint(2**62, (), generator=seeds)), device=device)
         tokens = sample.with_bos()
         for start in range(0, count, batch_size):
             rows = slice(start, start + batch_size)

@@ -30,9 +30,7 @@ def read_activations(
                 broken = (real & ~found[site].isfinite().all(-1)).any(1)
                 if broken.any():
                     row = rows[int(broken.int().argmax())]
-                    raise ValueError(
-                        f"the activation at {site} is not finite (NaN or infinity) for prompt {row}."
-                    )
+                    raise ValueError(f"the activation at {site} is not finite (NaN or infinity) for prompt {row}.")
             yield rows, real, found
             bar.update(len(rows))
 

@@ -48,9 +48,7 @@ class Linear:
 class Rotary:
     """`tables` gives the cosines and sines, for the leading coordinates of each head."""
 
-    tables: Callable[
-        [BlockCall], tuple[Float[Tensor, "#batch pos rotary"], Float[Tensor, "#batch pos rotary"]]
-    ]
+    tables: Callable[[BlockCall], tuple[Float[Tensor, "#batch pos rotary"], Float[Tensor, "#batch pos rotary"]]]
     adjacent_pairs: bool
 
 
@@ -154,9 +152,7 @@ def _bridge_block(host: Host, block: Any) -> Block:
         out=weight(attn["o"]),
         pattern=Tap(block.attn.hook_pattern),
         scale=getattr(source, "scaling", None) or 1 / getattr(source, "scale", host.cfg.d_head**0.5),
-        softcap=_cap(
-            getattr(source, "attn_logit_softcapping", getattr(source, "attn_scores_soft_cap", None))
-        ),
+        softcap=_cap(getattr(source, "attn_logit_softcapping", getattr(source, "attn_scores_soft_cap", None))),
         rotary=rotary,
         query_norm=_norm(attn.get("q_norm")),
         key_norm=None if borrows else _norm(attn.get("k_norm")),
@@ -175,22 +171,18 @@ def _bridge_block(host: Host, block: Any) -> Block:
             None,
             weight(parts["per_layer_projection"]),
             _activation(inner),
-            lambda call: call.get("per_layer_input", call.get(1)),
+            lambda call: call[1 if 1 in call else "per_layer_input"],
         )
         branches.append(Branch(core, None, _norm(parts["post_per_layer_input_norm"])))
     parallel = getattr(inner, "use_parallel_residual", type(block).__name__ == "ParallelBlockBridge")
-    return Block(
-        tuple(branches), parallel, float(getattr(inner, "layer_scalar", 1.0)), _mlp_input(host, block)
-    )
+    return Block(tuple(branches), parallel, float(getattr(inner, "layer_scalar", 1.0)), _mlp_input(host, block))
 
 
 def _hooked_block(host: Host, block: Any) -> Block:
     cfg, attn = host.cfg, block.attn
 
     def heads(name: str) -> Linear:
-        stored = (
-            f"_W_{name}" if hasattr(attn, f"_W_{name}") else f"W_{name}"
-        )  # `_W_K` has the KV heads alone.
+        stored = f"_W_{name}" if hasattr(attn, f"_W_{name}") else f"W_{name}"  # `_W_K` has the KV heads alone.
         return Linear(
             lambda: rearrange(getattr(attn, stored), "head d_model d_head -> (head d_head) d_model"),
             Tap(getattr(attn, f"hook_{name.lower()}")),
@@ -198,9 +190,7 @@ def _hooked_block(host: Host, block: Any) -> Block:
 
     def tables(call: BlockCall) -> tuple[Tensor, Tensor]:
         mask = call.get("attention_mask")
-        positions = (
-            torch.arange(call[0].shape[1])[None] if mask is None else (mask.cumsum(1) - 1).clamp(min=0)
-        )
+        positions = torch.arange(call[0].shape[1])[None] if mask is None else (mask.cumsum(1) - 1).clamp(min=0)
         positions = positions.to(attn.rotary_cos.device)
         return attn.rotary_cos[positions], attn.rotary_sin[positions]
 
@@ -220,9 +210,7 @@ def _hooked_block(host: Host, block: Any) -> Block:
         pattern=Tap(attn.hook_pattern),
         scale=1 / float(attn.attn_scale),
         softcap=_cap(cfg.attn_scores_soft_cap),
-        rotary=Rotary(tables, cfg.rotary_adjacent_pairs)
-        if cfg.positional_embedding_type == "rotary"
-        else None,
+        rotary=Rotary(tables, cfg.rotary_adjacent_pairs) if cfg.positional_embedding_type == "rotary" else None,
         query_norm=_norm(getattr(attn, "q_norm", None)),
         key_norm=_norm(getattr(attn, "k_norm", None)),
     )

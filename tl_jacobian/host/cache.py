@@ -87,9 +87,7 @@ class CachedPass:
         if self.host.is_bridge:
             layers = [(layer.keys, layer.values) for layer in self._cache.layers]
         else:
-            layers = [
-                (e.past_keys.transpose(1, 2), e.past_values.transpose(1, 2)) for e in self._cache.entries
-            ]
+            layers = [(e.past_keys.transpose(1, 2), e.past_values.transpose(1, 2)) for e in self._cache.entries]
         return Past([(k, v) for k, v in layers if k.shape[2]], self.real)
 
 

@@ -58,9 +58,7 @@ def current_layout(site: str, batch: int, width: int, *, from_end: bool) -> Layo
     if isinstance(mask, Tensor):
         real[:, -mask.shape[1] :] = mask.cpu()[:, -real.shape[1] :].bool()
     elif isinstance(call["input"], list):  # Both hosts right-pad a list of texts without a mask.
-        counts = [
-            call["self"].to_tokens(text, prepend_bos=call["prepend_bos"]).shape[1] for text in call["input"]
-        ]
+        counts = [call["self"].to_tokens(text, prepend_bos=call["prepend_bos"]).shape[1] for text in call["input"]]
         real[:, past:] = torch.arange(width) < torch.tensor(counts)[:, None]
     elif tokens is not None and prompt_width is None:
         _refuse_unmasked_padding(call["self"].tokenizer, tokens, from_end)

@@ -12,6 +12,4 @@ def jacobian_lens_class() -> Any:
     try:
         return importlib.import_module("transformer_lens.tools.analysis").JacobianLens
     except (ImportError, AttributeError) as error:
-        raise ValueError(
-            f"TransformerLens {host_version()} has no JacobianLens. It needs 3.9 or later."
-        ) from error
+        raise ValueError(f"TransformerLens {host_version()} has no JacobianLens. It needs 3.9 or later.") from error

@@ -64,9 +64,7 @@ class Host:
             or getattr(self.hf_config, "is_encoder_decoder", False)
             or (self.is_bridge and not (model.adapter.supports_causal_loss and hasattr(model, "blocks")))
         ):
-            raise ValueError(
-                f"{self.name} is an encoder or encoder-decoder. Pass a causal, decoder-only model."
-            )
+            raise ValueError(f"{self.name} is an encoder or encoder-decoder. Pass a causal, decoder-only model.")
         self.n_layers: int = self.cfg.n_layers
         self.d_model: int = self.cfg.d_model
         self.n_ctx: int = self.cfg.n_ctx
@@ -117,9 +115,7 @@ class Host:
 
     def layer_range(self, start: int, stop: int | None) -> range:
         start = check_int("start", start, 0, self.n_layers - 1)
-        return range(
-            start, check_int("stop", self.n_layers if stop is None else stop, start + 1, self.n_layers)
-        )
+        return range(start, check_int("stop", self.n_layers if stop is None else stop, start + 1, self.n_layers))
 
     def stream(self, layer: int) -> nn.Module:
         return self.point(resid_site(layer, self.n_layers))
@@ -192,9 +188,7 @@ class Host:
             or getattr(vars(module).get("act_fn"), "__name__", "") == "gelu_new"
         ]
 
-    def run(
-        self, tokens: Int[Tensor, "batch pos"], edits: Sequence[tuple[Tap, Edit]], **options: Any
-    ) -> None:
+    def run(self, tokens: Int[Tensor, "batch pos"], edits: Sequence[tuple[Tap, Edit]], **options: Any) -> None:
         """A forward pass for the sake of `edits`, which run after the user's hooks and may stop it."""
         with attached(edits), suppress(StopPass):
             self.forward(tokens, **options)
@@ -242,8 +236,8 @@ class Host:
 
     def batch_tokens(self, memory: float | None = None, extra_bytes: int = 0) -> int:
         """Tokens per forward pass, where each token also needs `extra_bytes`."""
-        # On a CPU, a batch is fastest while its activations stay near the size of the cache.
-        fastest = max(512, 48_000_000 // self.token_bytes) if self.device.type == "cpu" else 16_384
+        # On a CPU, a batch is fastest while each activation stays under the 32 MB that malloc will reuse.
+        fastest = max(1024, 180_000_000 // self.token_bytes) if self.device.type == "cpu" else 16_384
         return max(1, min(fastest, 16_384, self.budget(memory) // (self.token_bytes + extra_bytes)))
 
     def provenance(self, n_prompts: int, **options: Any) -> Provenance:
@@ -277,10 +271,12 @@ class Host:
             rows = weight[:8].detach().float()
             return bool(rows.mean(-1).abs().max() < max(1e-6, torch.finfo(self.dtype).eps / 20) * rows.std())
 
+        processed = self.is_bridge and self.model._weights_processed
+        gain = getattr(self.model.ln_final, "weight", None) if processed else None
         found = {
             "compatibility_mode": getattr(self.model, "compatibility_mode", False),
             "fold_ln": str(self.cfg.normalization_type).endswith("Pre")
-            or getattr(self.cfg, "layer_norm_folding", False),
+            or (gain is not None and torch.equal(gain, gain.round())),
             "center_writing_weights": centred(self.model.W_E),
             "center_unembed": centred(self.model.unembed.W_U),
         }

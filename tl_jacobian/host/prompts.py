@@ -54,16 +54,13 @@ def read_prompts(
             raise ValueError(f"{label} is empty. Remove it, or give it at least one token.")
         if isinstance(item, str):
             item = _tokenise(host, item, label, continuation)
-        if not isinstance(item, Sequence) or any(
-            type(t) is bool or not hasattr(t, "__index__") for t in item
-        ):
+        if not isinstance(item, Sequence) or any(type(t) is bool or not hasattr(t, "__index__") for t in item):
             raise TypeError(f"{label} must be text or a flat list of integer token ids, but is {item!r:.60}.")
         tokens = tuple(map(int, item[:max_tokens]))
         if tokens and not 0 <= min(tokens) <= max(tokens) < host.d_vocab:
             bad = next(t for t in tokens if not 0 <= t < host.d_vocab)
             raise ValueError(
-                f"{label} has token id {bad:,}, but the vocabulary of {host.name} runs from 0 to "
-                f"{host.d_vocab - 1:,}."
+                f"{label} has token id {bad:,}, but the vocabulary of {host.name} runs from 0 to {host.d_vocab - 1:,}."
             )
         if len(tokens) > host.n_ctx:
             remedy = f" or pass max_tokens={host.n_ctx}" if noun == "prompt" else ""

@@ -38,9 +38,7 @@ class Resumable:
             return
         stream = self.stream.repeat(times, 1, 1)
         output = stream if self.n_extras is None else (stream, *[None] * self.n_extras)
-        skipped = [
-            (block, "forward", lambda *_, **__: output) for block in self.host.model.blocks[: self.layer]
-        ]
+        skipped = [(block, "forward", lambda *_, **__: output) for block in self.host.model.blocks[: self.layer]]
         # The stream was read after the hooks at its site, so it replaces what they make of it now.
         with (
             replaced(skipped),

@@ -45,11 +45,7 @@ def toy_sizes(model: Any) -> dict[str, int]:
 def toy_weights(model: Any) -> dict[str, Tensor]:
     """Writable views of the parameters. Flattened, a matrix is [out, in], and an embedding [index, d_model]."""
     found = _bridge_weights(model) if Host(model).is_bridge else _hooked_weights(model)
-    return {
-        f"{part}.{kind}": x.detach()
-        for part, pair in found.items()
-        for kind, x in zip(("weight", "bias"), pair)
-    }
+    return {f"{part}.{kind}": x.detach() for part, pair in found.items() for kind, x in zip(("weight", "bias"), pair)}
 
 
 def _bridge_weights(model: Any) -> dict[str, tuple[Tensor, ...]]:
@@ -61,10 +57,7 @@ def _bridge_weights(model: Any) -> dict[str, tuple[Tensor, ...]]:
     return {
         "embed": (model.embed.original_component.weight,),
         "pos_embed": (model.pos_embed.original_component.weight,),
-        **{
-            name: (part.original_component.weight, part.original_component.bias)
-            for name, part in parts.items()
-        },
+        **{name: (part.original_component.weight, part.original_component.bias) for name, part in parts.items()},
     }
 
 

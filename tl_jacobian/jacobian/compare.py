@@ -41,7 +41,7 @@ class StackComparison(Table):
         return plots.profiles(self._profiles())
 
     def _profiles(self) -> dict[str, pd.DataFrame]:
-        return dict(list(self.table.groupby("label", sort=False)))
+        return {label: self.table[self.table["label"] == label] for label in self.sources}
 
 
 def compare_stacks(stacks: Mapping[Any, JacobianStack], *, progress: bool = True) -> StackComparison:

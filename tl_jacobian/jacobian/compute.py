@@ -93,9 +93,7 @@ def cumulative_jacobian(
             raise ValueError("rank= iterates over all the prompts, so drop checkpoint= and distributed=.")
     with host.measuring():
         sweep = Sweep(host, tokens, [layers], position=position, context="full", method=method, memory=memory)
-        provenance = jacobian_provenance(host, len(tokens), layers, position, "full").with_options(
-            end_to_end=True
-        )
+        provenance = jacobian_provenance(host, len(tokens), layers, position, "full").with_options(end_to_end=True)
         if rank is None:
             matrices, provenance = _mean(sweep, provenance, checkpoint, distributed, progress)
             return CumulativeJacobian(
@@ -119,9 +117,7 @@ def cumulative_jacobian(
 
 
 def jacobian_provenance(host: Host, n_prompts: int, layers: range, position: int, context: str) -> Provenance:
-    return host.provenance(
-        n_prompts, start=layers.start, stop=layers.stop, position=int(position), context=context
-    )
+    return host.provenance(n_prompts, start=layers.start, stop=layers.stop, position=int(position), context=context)
 
 
 def _mean(
@@ -138,9 +134,7 @@ def _mean(
         yield totals.flush()
 
     respond = partial(sweep.host.response, sweep.prompts[sweep.order[0]])
-    run = Run(
-        provenance, sweep.prompts, respond, checkpoint=checkpoint, distributed=distributed, progress=progress
-    )
+    run = Run(provenance, sweep.prompts, respond, checkpoint=checkpoint, distributed=distributed, progress=progress)
     run.add_up(sweep.order, totals.sums, work, "Jacobians", "prompt")
     count = provenance.n_prompts
     return totals.mean(count, in_place=True), dataclasses.replace(provenance, route=totals.route(count))
@@ -175,6 +169,4 @@ class _MeanProducts:
     def _derivatives(self) -> Iterator[Any]:
         if self.kept:
             return iter(self.kept)
-        return (
-            derivative for batch, _ in self.sweep.derivatives(self.sweep.order) for _, derivative in batch
-        )
+        return (derivative for batch, _ in self.sweep.derivatives(self.sweep.order) for _, derivative in batch)

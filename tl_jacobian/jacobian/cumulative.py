@@ -80,9 +80,7 @@ class CumulativeJacobian(Savable):
 
     def _subspace(self, directions: Tensor, k: int, layer: int) -> Subspace:
         if directions.is_complex():
-            raise ValueError(
-                "an operated stack is complex, so its directions are not in the residual stream."
-            )
+            raise ValueError("an operated stack is complex, so its directions are not in the residual stream.")
         site = None if self.depth is None else resid_site(layer, self.depth)
         return Subspace(directions[:, : check_int("k", k, 1, directions.shape[1])], site)
 

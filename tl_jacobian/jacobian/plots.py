@@ -74,9 +74,7 @@ def eigenvalues(values: Complex[Tensor, "layer d"], layers: range) -> Figure:
 
 
 def cumulative_spectra(spectra: Sequence[Spectrum], layers: range, ax: Axes | None) -> Axes:
-    ax = plotting.axes(
-        ax, "rank", "singular value / largest", "Spectrum of the product from a block to the end"
-    )
+    ax = plotting.axes(ax, "rank", "singular value / largest", "Spectrum of the product from a block to the end")
     for spectrum, colour in zip(spectra, plotting.depth_colours(ax, layers, "first block in the product")):
         values = spectrum.values / spectrum.values[0]
         ax.loglog(range(1, len(values) + 1), values, color=colour, linestyle="-")
@@ -85,25 +83,17 @@ def cumulative_spectra(spectra: Sequence[Spectrum], layers: range, ax: Axes | No
 
 
 def dose_response(table: pd.DataFrame, verdict: str, ax: Axes | None) -> Axes:
-    ax = plotting.axes(
-        ax, "dose c of the non-normal part (1 is the model)", "effective rank of the product", verdict
-    )
+    ax = plotting.axes(ax, "dose c of the non-normal part (1 is the model)", "effective rank of the product", verdict)
     for (variant, order), curve in table.sort_values("dose").groupby(["variant", "order"], sort=False):
         colour = plotting.COLOURS[ORDERS.index(order)]
         rank, main = curve["effective_rank"], variant == "trained"
-        style = {"linestyle": _VARIANT_LINES[variant], "linewidth": 2.2 if main else 1.1}
+        style = {"linestyle": _VARIANT_LINES[str(variant)], "linewidth": 2.2 if main else 1.1}
         ax.semilogy(curve["dose"], rank, color=colour, marker="o" if main else "", markersize=4, **style)
-        ax.fill_between(
-            curve["dose"], rank - curve["spread"], rank + curve["spread"], color=colour, alpha=0.2, lw=0
-        )
+        ax.fill_between(curve["dose"], rank - curve["spread"], rank + curve["spread"], color=colour, alpha=0.2, lw=0)
     for order in table["order"].unique():
-        ax.plot(
-            [], [], color=plotting.COLOURS[ORDERS.index(order)], linestyle="-", lw=2.2, label=f"{order} order"
-        )
+        ax.plot([], [], color=plotting.COLOURS[ORDERS.index(order)], linestyle="-", lw=2.2, label=f"{order} order")
     for variant in table["variant"].unique():
-        ax.plot(
-            [], [], color="black", linestyle=_VARIANT_LINES[variant], lw=1.1, label=variant.replace("_", " ")
-        )
+        ax.plot([], [], color="black", linestyle=_VARIANT_LINES[variant], lw=1.1, label=variant.replace("_", " "))
     ax.axvline(1, color=plotting.GREY, linewidth=0.6)
     plotting.legend(ax, loc="upper center", bbox_to_anchor=(0.5, -0.15), ncols=3)
     return ax

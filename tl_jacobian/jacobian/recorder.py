@@ -82,9 +82,7 @@ class JacobianRecorder:
 
         with host.measuring(grad=differentiate):
             # Tensors made in inference mode cannot enter a graph.
-            args, kwargs = tree_map_only(
-                Tensor, lambda x: x.clone() if x.is_inference() else x, (args, kwargs)
-            )
+            args, kwargs = tree_map_only(Tensor, lambda x: x.clone() if x.is_inference() else x, (args, kwargs))
             observer = self._router.observer(locate, ours=False, differentiate=differentiate)
             with observer.watching(), torch.enable_grad():
                 output = forward(*args, **kwargs)

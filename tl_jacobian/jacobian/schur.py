@@ -45,7 +45,7 @@ def check_doses(doses: Sequence[float]) -> list[float]:
 
 def check_orders(orders: Sequence[str]) -> list[str]:
     orders = [orders] if isinstance(orders, str) else list(dict.fromkeys(orders))
-    for order in orders or [None]:
+    for order in orders or [""]:
         check_choice("each order", order, ORDERS)
     return orders
 
@@ -96,6 +96,4 @@ def _by_lapack(matrix: Inexact[Tensor, "d d"], order: str) -> SchurForm:
                 triangle, basis, found + 1, place + 1, overwrite_a=True, overwrite_q=True
             )
             current.insert(place, current.pop(found))
-    return SchurForm.of(
-        matrix, *(torch.tensor(x, device=matrix.device) for x in (basis, triangle.diagonal()))
-    )
+    return SchurForm.of(matrix, *(torch.tensor(x, device=matrix.device) for x in (basis, triangle.diagonal())))

@@ -95,9 +95,7 @@ class JacobianStack(Savable):
     @cached_property
     def cumulative_spectra(self) -> tuple[Spectrum, ...]:
         """By layer, the spectrum of the product from that layer to the end, up to scale."""
-        return tuple(Spectrum(torch.linalg.svdvals(product)) for _, product in self._products(rescale=True))[
-            ::-1
-        ]
+        return tuple(Spectrum(torch.linalg.svdvals(product)) for _, product in self._products(rescale=True))[::-1]
 
     def profile(self, *, k: int | None = None, progress: bool = True) -> pd.DataFrame:
         """A row of spectral measures for each layer; docs/jacobians.md defines the columns.
@@ -190,7 +188,5 @@ class JacobianStack(Savable):
         if not self.n_prompts:
             return f"JacobianStack({shape})"
         source = self.provenance
-        context = f"{source.options['context']} context" + (
-            ", operated" if "surgery" in source.options else ""
-        )
+        context = f"{source.options['context']} context" + (", operated" if "surgery" in source.options else "")
         return f"JacobianStack({source.model}, {shape}, mean of {self.n_prompts} prompts, {context}, {source.route})"

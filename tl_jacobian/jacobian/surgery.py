@@ -96,9 +96,7 @@ def schur_surgery(
     "without_skip" multiplies J(c) − I instead. The work runs on the device of `stack.matrices`.
     """
     if not isinstance(stack, JacobianStack):
-        raise TypeError(
-            f"stack must be a JacobianStack, but got {type(stack).__name__}. Use JacobianStack(matrices)."
-        )
+        raise TypeError(f"stack must be a JacobianStack, but got {type(stack).__name__}. Use JacobianStack(matrices).")
     doses, orders = schur.check_doses(doses), schur.check_orders(orders)
     controls = [controls] if isinstance(controls, str) else list(dict.fromkeys(controls))
     for control in controls:

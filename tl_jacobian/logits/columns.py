@@ -28,15 +28,11 @@ def read_columns(columns: Any, n_futures: int, d_vocab: int) -> int | Int[Tensor
         return min(check_int("columns", columns, 1), d_vocab)
     ids = torch.as_tensor(columns).cpu()
     if not ids.numel() or ids.ndim not in (1, 2) or (ids.ndim == 2 and len(ids) != n_futures):
-        raise ValueError(
-            f"columns must be [column] or [{n_futures}, column], but has shape {tuple(ids.shape)}."
-        )
+        raise ValueError(f"columns must be [column] or [{n_futures}, column], but has shape {tuple(ids.shape)}.")
     if ids.is_floating_point() or ids.dtype == torch.bool:
         raise TypeError(f"columns must hold integer token ids, but is {ids.dtype}.")
     if ids.min() < 0 or ids.max() >= d_vocab:
-        raise ValueError(
-            f"columns has a token id outside the vocabulary, which runs from 0 to {d_vocab - 1:,}."
-        )
+        raise ValueError(f"columns has a token id outside the vocabulary, which runs from 0 to {d_vocab - 1:,}.")
     return ids.long().expand(n_futures, -1).clone()
 
 

@@ -60,13 +60,7 @@ def logit_matrix(
     if wanted is None and source.readout is None:  # Nothing to exploit, so the matrix is built.
         wanted = torch.arange(source.d_vocab).expand(len(ends), -1)
     capped = source.readout is not None and bool(source.readout.softcap)
-    width = (
-        source.width + (not capped)
-        if wanted is None
-        else wanted
-        if isinstance(wanted, int)
-        else wanted.shape[1]
-    )
+    width = source.width + (not capped) if wanted is None else wanted if isinstance(wanted, int) else wanted.shape[1]
     shape = (len(sites), len(rows), len(ends), width)
     check_fits(
         f"a logit matrix of {len(rows):,} histories x {len(ends):,} futures x {width:,} columns",
@@ -126,9 +120,7 @@ def logit_matrix(
     return results[at] if at is None or isinstance(at, str) else results
 
 
-def read_futures(
-    source: Source, futures: Prompts, histories: Sequence[Tokens], prefixes: bool
-) -> list[Tokens]:
+def read_futures(source: Source, futures: Prompts, histories: Sequence[Tokens], prefixes: bool) -> list[Tokens]:
     ends = read_prompts(source, futures, noun="future", continuation=True)
     row, end = (max(range(len(parts)), key=lambda i: len(parts[i])) for parts in (histories, ends))
     if (length := len(histories[row]) + len(ends[end])) > source.n_ctx:

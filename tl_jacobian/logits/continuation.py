@@ -17,12 +17,11 @@ class Continuation:
     """`states` holds each prompt's state at its last token. With a cache, a step runs one token a prompt."""
 
     states: Float[Tensor, "prompt width"]
+    _past: Past
 
     def __init__(self, source: Source, prompts: Sequence[Tokens]) -> None:
         self.source, self.prompts = source, list(prompts)
-        self._host = (
-            source.host if isinstance(source, Transformer) and source.cache and source.cache.rows else None
-        )
+        self._host = source.host if isinstance(source, Transformer) and source.cache and source.cache.rows else None
         self._run_whole_prompts()
 
     def extend(self, tokens: Int[Tensor, " #prompt"]) -> None:
@@ -51,9 +50,7 @@ class Continuation:
             self._past = Past.join(pasts)
 
 
-def draw(
-    logits: Float[Tensor, "... vocab"], temperature: float, generator: torch.Generator
-) -> Int[Tensor, "..."]:
+def draw(logits: Float[Tensor, "... vocab"], temperature: float, generator: torch.Generator) -> Int[Tensor, "..."]:
     """A token from each softmax. A temperature of 0 is greedy."""
     if not temperature >= 0:
         raise ValueError(f"temperature must be at least 0, but got {temperature!r}.")

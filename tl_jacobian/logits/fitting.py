@@ -57,9 +57,7 @@ def fit_linear_generators(
     wanted = read_prompts(source, targets, noun="target")
     known = read_prompts(source, references, noun="reference")
     ends = read_futures(source, futures, known + wanted, prefixes=True)
-    matrix: LogitMatrix = logit_matrix(
-        model, known + wanted, ends, columns=columns, memory=memory, progress=progress
-    )
+    matrix: LogitMatrix = logit_matrix(model, known + wanted, ends, columns=columns, memory=memory, progress=progress)
 
     # Each fold shrinks to a few columns with the same inner products, which is all that least squares needs.
     folds = [row_factor([matrix.entries[:, fold].flatten(1)], len(matrix.entries)) for fold in _folds(ends)]

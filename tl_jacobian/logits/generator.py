@@ -84,9 +84,7 @@ class LinearGenerator(Savable):
             for _ in range(n_tokens):
                 if tokens:
                     run.extend(tokens[-1])
-                tokens.append(
-                    draw(_combine(source, self.coefficients[None], run.states), temperature, generator)
-                )
+                tokens.append(draw(_combine(source, self.coefficients[None], run.states), temperature, generator))
                 bar.update()
         return torch.cat(tokens)
 
@@ -143,17 +141,11 @@ class LinearGenerator(Savable):
 
     def to_frame(self) -> pd.DataFrame:
         columns = {"coefficient": self.coefficients, "one_step_coefficient": self.one_step_coefficients}
-        return (
-            pd.DataFrame({name: x.numpy() for name, x in columns.items()})
-            .rename_axis("reference")
-            .reset_index()
-        )
+        return pd.DataFrame({name: x.numpy() for name, x in columns.items()}).rename_axis("reference").reset_index()
 
     def _check(self, source: Source, prompts: Sequence[Tokens], n_more: int) -> None:
         if source.d_vocab != self.provenance.options["vocabulary"]:
-            raise ValueError(
-                f"this generator was fitted on {self.provenance.model}, which has another vocabulary."
-            )
+            raise ValueError(f"this generator was fitted on {self.provenance.model}, which has another vocabulary.")
         if (length := max(map(len, prompts)) + n_more) > source.n_ctx:
             raise ValueError(
                 f"the longest prompt would grow to {length:,} tokens, but the context of {source.name} holds at "
@@ -162,9 +154,7 @@ class LinearGenerator(Savable):
 
     def __repr__(self) -> str:
         ridge = self.provenance.options["ridge"]
-        return (
-            f"LinearGenerator({self.provenance.model}, {len(self.references)} references, ridge {ridge:.2g})"
-        )
+        return f"LinearGenerator({self.provenance.model}, {len(self.references)} references, ridge {ridge:.2g})"
 
 
 def _combine(

@@ -37,9 +37,7 @@ class Grid:
     specially.
     """
 
-    def __init__(
-        self, source: Source, futures: Sequence[Tokens], longest_history: int, memory: float | None
-    ) -> None:
+    def __init__(self, source: Source, futures: Sequence[Tokens], longest_history: int, memory: float | None) -> None:
         self.source = source
         self.size = source.batch_tokens(memory)
         self.empty = [index for index, future in enumerate(futures) if not future]
@@ -93,9 +91,7 @@ class Grid:
                     which = [n for n, one in enumerate(packs) for _ in one.futures]
                     columns = [column for one in packs for column in one.columns]
                     futures = [future for one in packs for future in one.futures]
-                    yield Cell(
-                        rows[some], futures, states.unflatten(1, (-1, len(packs)))[:, :, which, columns]
-                    )
+                    yield Cell(rows[some], futures, states.unflatten(1, (-1, len(packs)))[:, :, which, columns])
 
     def _run(
         self, histories: Int[Tensor, "history pos"], past: Past | None, packs: list[Pack], mask: Tensor | None
@@ -106,6 +102,4 @@ class Grid:
             joined = torch.cat([histories.repeat_interleave(len(packs), 0), new], 1)
             return self.source.states(joined)[:, :, histories.shape[1] :]
         assert isinstance(self.source, Transformer)
-        return self.source.states(
-            new, **CachedPass(self.source.host, new, past.repeat(len(packs)), mask).options
-        )
+        return self.source.states(new, **CachedPass(self.source.host, new, past.repeat(len(packs)), mask).options)

@@ -84,9 +84,7 @@ class LogitMatrix(Savable):
             probabilities = truth.exp()
             coordinates = left[:, : max(chosen, default=0)].T @ block.flatten(1)
             for index, rank in enumerate([*chosen, None]):
-                guess = (
-                    block.mean(0) if rank is None else (left[:, :rank] @ coordinates[:rank]).view_as(block)
-                )
+                guess = block.mean(0) if rank is None else (left[:, :rank] @ coordinates[:rank]).view_as(block)
                 totals[index] += (probabilities * (truth - guess.log_softmax(-1))).sum()
         pairs = values.shape[0] * values.shape[1]
         *kl, baseline = (totals / pairs).clamp(min=0).tolist()
@@ -106,9 +104,7 @@ class LogitMatrix(Savable):
         width = self.provenance.options["vocabulary"] if self.token_ids is None else self.entries.shape[2]
         shares = [check_between("each fraction", fraction, 0, 1) for fraction in sorted(fractions)]
         tables = []
-        for n_rows, n_ends in dict.fromkeys(
-            tuple(max(1, round(s * len(x))) for x in (rows, ends)) for s in shares
-        ):
+        for n_rows, n_ends in dict.fromkeys(tuple(max(1, round(s * len(x))) for x in (rows, ends)) for s in shares):
             if (n_rows, n_ends) == self.entries.shape[:2]:
                 spectrum = self.spectrum
             else:
@@ -126,9 +122,7 @@ class LogitMatrix(Savable):
     def to_frame(self) -> pd.DataFrame:
         return self.spectrum.to_frame()
 
-    def plot(
-        self, ax: Axes | None = None, *, max_futures: int = 12, labels: Sequence[str] | None = None
-    ) -> Axes:
+    def plot(self, ax: Axes | None = None, *, max_futures: int = 12, labels: Sequence[str] | None = None) -> Axes:
         """A heat map of the first futures, in a block each. Without built values, the spectrum."""
         if self.values is None:
             return self.spectrum.plot(ax)
@@ -146,9 +140,7 @@ class LogitMatrix(Savable):
 
     def _built(self, what: str) -> Tensor:
         if self.values is None:
-            raise ValueError(
-                f'{what} needs the logits, which columns="all" does not keep. Pass a count of columns.'
-            )
+            raise ValueError(f'{what} needs the logits, which columns="all" does not keep. Pass a count of columns.')
         return self.values
 
     def _check_rows_are_comparable(self, what: str) -> None:
@@ -161,9 +153,7 @@ class LogitMatrix(Savable):
     def _merge(self, parts: Sequence[LogitMatrix]) -> dict[str, Any]:
         self._check_rows_are_comparable("merge")
         mine = self.token_ids
-        if mine is not None and not all(
-            p.token_ids is not None and torch.equal(p.token_ids, mine) for p in parts
-        ):
+        if mine is not None and not all(p.token_ids is not None and torch.equal(p.token_ids, mine) for p in parts):
             raise ValueError("the matrices keep different columns. Build each with columns=first.token_ids.")
         return {
             "entries": torch.cat([part.entries for part in parts]),

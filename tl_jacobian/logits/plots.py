@@ -17,21 +17,13 @@ if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
 
-def heat_map(
-    values: Float[Tensor, "history future column"], labels: Sequence[str] | None, ax: Axes | None
-) -> Axes:
+def heat_map(values: Float[Tensor, "history future column"], labels: Sequence[str] | None, ax: Axes | None) -> Axes:
     _, n_futures, width = values.shape
-    ax = plotting.axes(
-        ax, f"future, with a block of {width} tokens for each", "history", "Extended logit matrix"
-    )
+    ax = plotting.axes(ax, f"future, with a block of {width} tokens for each", "history", "Extended logit matrix")
     limit = float(values.abs().max())
     signed = float(values.min()) < -0.25 * limit
-    scale = (
-        {"cmap": plotting.DIVERGING, "vmin": -limit, "vmax": limit}
-        if signed
-        else {"cmap": plotting.SEQUENTIAL}
-    )
-    image = ax.imshow(values.flatten(1), aspect="auto", interpolation="nearest", **scale)  # type: ignore[arg-type]
+    scale = {"cmap": plotting.DIVERGING, "vmin": -limit, "vmax": limit} if signed else {"cmap": plotting.SEQUENTIAL}
+    image = ax.imshow(values.flatten(1), aspect="auto", interpolation="nearest", **scale)
     for future in range(1, n_futures):
         ax.axvline(future * width - 0.5, color="black" if signed else "white", linewidth=0.8)
     names = [plotting.literal(str(name)) for name in (labels or range(n_futures))][:n_futures]
@@ -61,9 +53,7 @@ def persistence(table: pd.DataFrame, ax: Axes | None) -> Axes:
 def distances(table: pd.DataFrame, measure: str, ax: Axes | None) -> Axes:
     names = {"tv": "total variation", "kl": "KL (nats)"}
     check_choice("measure", measure, names)
-    ax = plotting.axes(
-        ax, "generated token", names[measure], "Distance to the true distribution", whole_x=True
-    )
+    ax = plotting.axes(ax, "generated token", names[measure], "Distance to the true distribution", whole_x=True)
     lines = {
         "": "extended fit",
         "_one_step": "one-step fit",

@@ -89,9 +89,7 @@ def sample_from_corpus(
     return [list(tokens) for tokens in read_prompts(source, snippets, noun="snippet", continuation=futures)]
 
 
-def sample_nonsense(
-    model: Any, sequences: Prompts, *, futures: bool = False, seed: int = 0
-) -> list[list[int]]:
+def sample_nonsense(model: Any, sequences: Prompts, *, futures: bool = False, seed: int = 0) -> list[list[int]]:
     """The same tokens, permuted across the whole set. Lengths stay, and so does a history's leading BOS."""
     source = open_source(model)
     rows = read_prompts(source, sequences, noun="sequence", continuation=futures)

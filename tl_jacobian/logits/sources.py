@@ -73,9 +73,7 @@ class BlackBox:
     def provenance(self, n_prompts: int, **options: Any) -> Provenance:
         signature = digest([f"{value:.5g}" for value in self._sample.flatten()[:256].tolist()])
         dtype = str(self.dtype).removeprefix("torch.")
-        return Provenance(
-            self.name, "black box", signature, dtype=dtype, options=options, n_prompts=n_prompts
-        )
+        return Provenance(self.name, "black box", signature, dtype=dtype, options=options, n_prompts=n_prompts)
 
 
 class Transformer:
@@ -103,9 +101,7 @@ class Transformer:
         found = self.host.read(tokens, self._taps, **options)
         for site, activation in found.items():
             if activation.shape[2:] != (self.width,):
-                raise ValueError(
-                    f"at must be a residual site, but {site} has shape {tuple(activation.shape)}."
-                )
+                raise ValueError(f"at must be a residual site, but {site} has shape {tuple(activation.shape)}.")
         states = [found[site] if site is None else self.readout.normalise(found[site]) for site in self.sites]
         return torch.stack(states).to(self.dtype)
 

@@ -16,9 +16,7 @@ class LowRankToy:
     `d_state` + 1. B hides one direction of the state, so a fit on the next token alone cannot see all of it.
     """
 
-    def __init__(
-        self, *, epsilon: float = 0.0, vocab_size: int = 29, d_state: int = 3, seed: int = 0
-    ) -> None:
+    def __init__(self, *, epsilon: float = 0.0, vocab_size: int = 29, d_state: int = 3, seed: int = 0) -> None:
         self.epsilon = float(epsilon)
         self.vocab_size, d_state = check_int("vocab_size", vocab_size, 2), check_int("d_state", d_state, 2)
         generator = torch.Generator().manual_seed(seed)
@@ -42,6 +40,4 @@ class LowRankToy:
         return linear + self.epsilon * linear.tanh()
 
     def __repr__(self) -> str:
-        return (
-            f"LowRankToy({self.vocab_size} tokens, rank {self.shifts.shape[1] + 1}, epsilon={self.epsilon:g})"
-        )
+        return f"LowRankToy({self.vocab_size} tokens, rank {self.shifts.shape[1] + 1}, epsilon={self.epsilon:g})"

@@ -20,9 +20,7 @@ def independent(factors: Sequence[World]) -> World:
     return _world([factor for world in _worlds("factors", factors) for factor in _noiseless(world)])
 
 
-def chain(
-    variants: Sequence[Sequence[World]], control_maps: Sequence[Sequence[int] | None] | None = None
-) -> World:
+def chain(variants: Sequence[Sequence[World]], control_maps: Sequence[Sequence[int] | None] | None = None) -> World:
     """Factor n runs `variants[n][control_maps[n][z]]` when factor n − 1 emits z at the same step.
 
     The first factor has one variant and the map `None`. The default map is the identity, and a factor with one
@@ -44,9 +42,7 @@ def chain(
                     f"variants[{n}] must be one-factor worlds with the same tokens, states and normaliser."
                 )
         if not n and (len(options) > 1 or control is not None):
-            raise ValueError(
-                "nothing controls the first factor, so give it one variant and the control map None."
-            )
+            raise ValueError("nothing controls the first factor, so give it one variant and the control map None.")
         if len(options) == 1 and control is None:
             factors.append(first)
             continue
@@ -93,9 +89,7 @@ def five_factor_chain() -> World:
 
 def _worlds(name: str, worlds: Any) -> Sequence[World]:
     if not isinstance(worlds, Sequence) or not all(isinstance(world, World) for world in worlds):
-        raise TypeError(
-            f"{name} must be made of worlds, such as [mess3(), bloch_walk()], but got {worlds!r}."
-        )
+        raise TypeError(f"{name} must be made of worlds, such as [mess3(), bloch_walk()], but got {worlds!r}.")
     if not worlds:
         raise ValueError(f"{name} is empty. Pass at least one world.")
     return worlds

@@ -70,21 +70,15 @@ def emit(factors: Sequence[Factor], joint: Joint) -> Float[Tensor, "n vocab"]:
     state = joint[:, None]
     for factor in factors:
         emissions = factor.emissions(joint.device)
-        split = state.reshape(
-            len(joint), -1, emissions.shape[1], factor.n_states, state.shape[-1] // factor.n_states
-        )
-        state = einsum(
-            split, emissions, "n earlier cause d rest, d cause token -> n earlier cause token rest"
-        )
+        split = state.reshape(len(joint), -1, emissions.shape[1], factor.n_states, state.shape[-1] // factor.n_states)
+        state = einsum(split, emissions, "n earlier cause d rest, d cause token -> n earlier cause token rest")
     return state.reshape(len(joint), -1)
 
 
 def _observe(factors: Sequence[Factor], joint: Joint, subtokens: Sequence[Int[Tensor, " n"]]) -> Joint:
     """ηTᶻ. Each factor's axis leaves at the front and returns at the back, so a full round keeps the order."""
     for index, factor in enumerate(factors):
-        operators = factor.by_cause(joint.device)[
-            subtokens[index - 1] if factor.control else 0, subtokens[index]
-        ]
+        operators = factor.by_cause(joint.device)[subtokens[index - 1] if factor.control else 0, subtokens[index]]
         joint = (joint.unflatten(1, (factor.n_states, -1)).mT @ operators).flatten(1)
     return joint
 
@@ -97,7 +91,5 @@ def _advance(factors: Sequence[Factor], joint: Joint) -> Joint:
         if not (following and following.control):
             operators = operators.sum(1, keepdim=True)
         split = state.unflatten(2, (factor.n_states, -1))
-        state = einsum(split, operators, "n cause old rest, cause token old new -> n token rest new").flatten(
-            2
-        )
+        state = einsum(split, operators, "n cause old rest, cause token old new -> n token rest new").flatten(2)
     return state[:, 0]

@@ -16,9 +16,7 @@ from tl_jacobian.worlds.world import IMPOSSIBLE, World
 CHECKED_BELIEFS = 4096  # How many reachable beliefs are searched for a negative probability.
 
 
-def from_operators(
-    operators: Any, *, start: Any = None, normaliser: Any = None, name: str = "custom"
-) -> World:
+def from_operators(operators: Any, *, start: Any = None, normaliser: Any = None, name: str = "custom") -> World:
     """A process with one operator Tᶻ for each token: `operators[z, i, j]` goes from state i to j, emitting z.
 
     With T = Σ Tᶻ, `normaliser` is the vector with T·1 = 1, and `start` defaults to the one with ηT = η.
@@ -73,9 +71,7 @@ def bloch_walk(alpha: float = 1.0, beta: float = 3.0) -> World:
     c, m = alpha * beta / (2 * size), (alpha**2 - beta**2) / (4 * size)
     operators = [[[0.25, 0, s], [0, m, 0], [s, 0, 0.25]] for s in (c, -c)]
     operators += [[[0.25, s, 0], [s, 0.25, 0], [0, 0, m]] for s in (c, -c)]
-    return from_operators(
-        operators, start=[1, 0, 0], normaliser=[1, 0, 0], name=f"bloch_walk({alpha:g}, {beta:g})"
-    )
+    return from_operators(operators, start=[1, 0, 0], normaliser=[1, 0, 0], name=f"bloch_walk({alpha:g}, {beta:g})")
 
 
 def rrxor(p1: float = 0.5, p2: float = 0.5) -> World:
@@ -119,9 +115,7 @@ def _binary(name: str, edges: list[tuple[int, int, int, float]], **parameters: f
     operators = torch.zeros(2, size, size, dtype=torch.float64)
     for token, old, new, probability in edges:
         operators[token, old, new] = probability
-    return from_operators(
-        operators, name=f"{name}({', '.join(f'{value:g}' for value in parameters.values())})"
-    )
+    return from_operators(operators, name=f"{name}({', '.join(f'{value:g}' for value in parameters.values())})")
 
 
 def _fixed_vector(matrix: Float[Tensor, "d d"], name: str, tolerance: float) -> Float[Tensor, " d"]:
@@ -130,9 +124,7 @@ def _fixed_vector(matrix: Float[Tensor, "d d"], name: str, tolerance: float) -> 
     if not count:
         raise ValueError("the operators define no process: Σ Tᶻ must have an eigenvalue of 1. Rescale them.")
     if count > 1:
-        raise ValueError(
-            f"the operators have {count} stationary vectors, so the {name} is ambiguous. Pass {name}=."
-        )
+        raise ValueError(f"the operators have {count} stationary vectors, so the {name} is ambiguous. Pass {name}=.")
     return vectors[-1] / vectors[-1, vectors[-1].abs().argmax()]
 
 

@@ -65,9 +65,7 @@ class World(Savable):
         generator = torch.Generator(device).manual_seed(seed)
         given = [torch.full(shape, FREE, device=device)] * len(self.factors)
         if self.noise:
-            replaced = (
-                torch.rand(shape, generator=generator, dtype=torch.float64, device=device) < self.epsilon
-            )
+            replaced = torch.rand(shape, generator=generator, dtype=torch.float64, device=device) < self.epsilon
             uniform = torch.randint(self.vocab_size, shape, generator=generator, device=device)
             if self.noise == "mixture":
                 given = [torch.where(replaced, z, FREE) for z in self.split(uniform)]
@@ -106,9 +104,7 @@ class World(Savable):
             return sum(World((factor,)).optimal_loss(length, seed=seed) for factor in self.factors)
         if self.vocab_size**length > MAX_ENUMERATED:
             states = self.sample(8192, length, seed=seed).states
-            entropies = (
-                torch.special.entr(self.predict([s[:, t] for s in states])).sum() for t in range(length)
-            )
+            entropies = (torch.special.entr(self.predict([s[:, t] for s in states])).sum() for t in range(length))
             return float(sum(entropies)) / (8192 * length)
         tokens = torch.zeros(1, 0, dtype=torch.long)
         for t in range(length):
@@ -132,10 +128,7 @@ class World(Savable):
     def marginals(self, probs: Float[Tensor, "... vocab"]) -> list[Float[Tensor, "... token"]]:
         """Each factor's share of a distribution over tokens, such as a model's. A BOS entry is dropped."""
         sizes, probs = self.vocab_sizes, probs[..., : self.vocab_size]
-        return [
-            probs.unflatten(-1, (math.prod(sizes[:i]), size, -1)).sum((-3, -1))
-            for i, size in enumerate(sizes)
-        ]
+        return [probs.unflatten(-1, (math.prod(sizes[:i]), size, -1)).sum((-3, -1)) for i, size in enumerate(sizes)]
 
     def filter(
         self, tokens: Any, *, check: bool = True
@@ -156,9 +149,7 @@ class World(Savable):
     def factor_beliefs(self, states: Sequence[Tensor]) -> list[Float[Tensor, "... d"]]:
         return joint.marginals(self.factors, states[0]) if self.noise == "channel" else list(states)
 
-    def predict(
-        self, states: Sequence[Tensor], dtype: torch.dtype = torch.float64
-    ) -> Float[Tensor, "... vocab"]:
+    def predict(self, states: Sequence[Tensor], dtype: torch.dtype = torch.float64) -> Float[Tensor, "... vocab"]:
         """The distribution of the next token, from states that `filter` gave."""
         shape, device = states[0].shape[:-1], states[0].device
         check_fits(
@@ -168,9 +159,7 @@ class World(Savable):
             device,
         )
         if self.noise == "channel":
-            return self._mix(joint.emit(self.factors, states[0].flatten(0, -2)).clamp(min=0).to(dtype)).view(
-                *shape, -1
-            )
+            return self._mix(joint.emit(self.factors, states[0].flatten(0, -2)).clamp(min=0).to(dtype)).view(*shape, -1)
         # From the last factor back, so that the long axis is the inner one.
         probs = torch.ones(*shape, 1, 1, dtype=dtype, device=device)
         for factor, belief in zip(reversed(self.factors), reversed(states)):
@@ -196,20 +185,14 @@ class World(Savable):
         if ids.min() < 0 or ids.max() >= self.vocab_size:
             bad = int(ids.min() if ids.min() < 0 else ids.max())
             hint = " That is BOS: leave it out." if bad == self.bos else ""
-            raise ValueError(
-                f"token {bad:,} is outside this world's vocabulary, 0 to {self.vocab_size - 1:,}.{hint}"
-            )
+            raise ValueError(f"token {bad:,} is outside this world's vocabulary, 0 to {self.vocab_size - 1:,}.{hint}")
         return ids.long()
 
     def _refuse_impossible(self, tokens: Tensor, probs: Float[Tensor, "factor n length"]) -> None:
         impossible = ~(probs > IMPOSSIBLE).all(0)
         if impossible.any():
             row, t = impossible.nonzero()[0].tolist()
-            hint = (
-                ' Noise of kind="mixture" cannot update on such a token: use kind="channel".'
-                if self.noise
-                else ""
-            )
+            hint = ' Noise of kind="mixture" cannot update on such a token: use kind="channel".' if self.noise else ""
             raise ValueError(
                 f"sequence {row} is impossible in this world: token {tokens[row, t]} at position {t} has "
                 f"probability {'zero without the noise' if self.noise else 'zero'}.{hint}"

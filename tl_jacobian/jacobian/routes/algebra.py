@@ -61,9 +61,7 @@ class BranchMap:
     reads: Vectors
 
     def plus(self, writes: Vectors, reads: Vectors) -> BranchMap:
-        return replace(
-            self, writes=torch.cat([self.writes, writes], 1), reads=torch.cat([self.reads, reads], 1)
-        )
+        return replace(self, writes=torch.cat([self.writes, writes], 1), reads=torch.cat([self.reads, reads], 1))
 
     def right(self, x: Vectors) -> Vectors:
         inner = reduce(torch.add, (path.right(x) for path in self.paths))

@@ -40,9 +40,7 @@ class Graph:
         identity = torch.eye(self.source.shape[-1]).expand(self.n_prompts, -1, -1)
         return self.left(identity, budget).sum(0)
 
-    def _apply(
-        self, product: Callable[[Tensor], Tensor], vectors: Vectors, like: Tensor, budget: int
-    ) -> Vectors:
+    def _apply(self, product: Callable[[Tensor], Tensor], vectors: Vectors, like: Tensor, budget: int) -> Vectors:
         if like.device.type == "cpu":  # Larger buffers cost more in page faults than batching saves.
             budget = min(budget, 2**26)
         rows = torch.arange(self.n_prompts)

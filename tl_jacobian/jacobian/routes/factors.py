@@ -60,9 +60,7 @@ class Outer:
         return self.writes[..., None] * read[:, :, None]
 
     def summed(self) -> Factor:
-        return Dense(
-            einsum(self.writes, self.reads, "prompt head d_out, prompt head d_in -> head d_out d_in")[None]
-        )
+        return Dense(einsum(self.writes, self.reads, "prompt head d_out, prompt head d_in -> head d_out d_in")[None])
 
     def weighted(self, slopes: Slopes, reads: Reads) -> Weighted:
         heads = [

@@ -105,7 +105,7 @@ class Observer:
         self._seen[tap] = activation.detach()
 
     def _keep_call(self, layer: int, _: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        self._calls[layer] = {**dict(enumerate(args)), **kwargs}
+        self._calls[layer] = dict([*enumerate(args), *kwargs.items()])
 
     def _read_block(self, layer: int) -> None:
         block = self.blocks.get(layer)

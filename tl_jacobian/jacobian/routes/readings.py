@@ -130,9 +130,7 @@ def _rotate(x: Tensor, cos: Tensor, sin: Tensor, rotary: Rotary) -> Tensor:
     return torch.cat([turned, still], -1) if still.shape[-1] else turned
 
 
-def _read_attention(
-    attention: Attention, activations: Activations, scale: Float[Tensor, "prompt 1"]
-) -> Reading:
+def _read_attention(attention: Attention, activations: Activations, scale: Float[Tensor, "prompt 1"]) -> Reading:
     """With output o = Σ p_j v_j, the change is  Σ p_j (v_j − o) d(score_j) + p_t dv_t."""
     seen, token = activations.seen, activations.token
     pattern = token(seen[attention.pattern].transpose(1, 2))
@@ -140,14 +138,10 @@ def _read_attention(
     raw_query = token(seen[attention.query.output]).view(n_prompts, 1, n_heads, -1)
     turns = None
     if attention.rotary:
-        cos, sin = (
-            t.to(pattern).expand(n_prompts, -1, -1) for t in attention.rotary.tables(activations.call)
-        )
+        cos, sin = (t.to(pattern).expand(n_prompts, -1, -1) for t in attention.rotary.tables(activations.call))
         turns = (cos, sin, attention.rotary)
 
-    def heads(
-        raw: Tensor, norm: Norm | None = None, turns: tuple[Tensor, Tensor, Rotary] | None = None
-    ) -> _Heads:
+    def heads(raw: Tensor, norm: Norm | None = None, turns: tuple[Tensor, Tensor, Rotary] | None = None) -> _Heads:
         return _Heads(raw.reshape(*raw.shape[:2], -1, raw_query.shape[-1]), norm, turns, activations, n_heads)
 
     query = heads(raw_query, attention.query_norm, turns)
@@ -174,7 +168,11 @@ def _read_attention(
     if attention.softcap:
         scores = (keys @ query.token[..., None])[..., 0] * attention.scale
         sensitivity = sensitivity * (1 - torch.tanh(scores / attention.softcap).square())
-    pulls = (values - pattern[:, :, None] @ values) * sensitivity[..., None]
+    else:
+        # The pulls below sum to zero, so the keys' mean drops out. In Pythia it is large enough to drown the rest.
+        keys = keys - pattern[:, :, None] @ keys
+    pulls = values - value.token[:, :, None]  # So that v_t − o keeps its digits when p_t is close to 1.
+    pulls = pulls.sub_(pattern[:, :, None] @ pulls).mul_(sensitivity[..., None])
     reading["query"] = query.pull(pulls.mT @ keys)
     if not attention.shared:
         reading["key_writes"] = token(pulls.transpose(1, 2))

@@ -11,6 +11,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -23,7 +24,6 @@ from tl_jacobian.host.blocks import Block, Undescribed, describe_block
 from tl_jacobian.host.cache import CachedPass, CacheSupport
 from tl_jacobian.host.hooks import Tap
 from tl_jacobian.host.model import Host
-from tl_jacobian.jacobian.routes.algebra import Vectors
 from tl_jacobian.jacobian.routes.autograd import Graph
 from tl_jacobian.jacobian.routes.closed_form import ClosedForm
 from tl_jacobian.jacobian.routes.observer import Observer, Stream
@@ -44,27 +44,28 @@ class Batch:
     real: Bool[Tensor, "prompt pos"]
 
 
-@dataclass(frozen=True)
 class _Probe:
     """A random covector for each prompt, and what the live model makes of it."""
 
-    vectors: Vectors
-    expected: Vectors
-    allowed: Tensor
-
-    @classmethod
-    def through(cls, live: Graph, n_layers: int) -> _Probe:
-        generator = torch.Generator().manual_seed(n_layers)
+    def __init__(self, live: Graph, n_layers: int) -> None:
         dtype, d_model = live.source.dtype, live.source.shape[-1]
-        vectors = torch.randn(live.n_prompts, 1, d_model, generator=generator).to(dtype)
-        expected = live.left(vectors).cpu()
-        added = torch.minimum((expected - vectors).norm(dim=-1), expected.norm(dim=-1))
-        rounding = 2 * torch.finfo(dtype).eps * expected.norm(dim=-1)
-        return cls(vectors, expected, n_layers**0.5 * (TOLERANCE[dtype] * added + rounding))
+        self.live = live
+        self.vectors = torch.randn(live.n_prompts, 1, d_model, generator=torch.Generator().manual_seed(0)).to(dtype)
+        self.expected = live.left(self.vectors).cpu()
+        size = self.expected.norm(dim=-1)
+        added = torch.minimum((self.expected - self.vectors).norm(dim=-1), size)
+        self.allowed = n_layers**0.5 * (TOLERANCE[dtype] * added + 2 * torch.finfo(dtype).eps * size)
 
     def accepts(self, derivative: Derivative, rows: Any = slice(None)) -> bool:
         error = (derivative.left(self.vectors[rows]).cpu() - self.expected[rows]).norm(dim=-1)
-        return bool((error <= self.allowed[rows]).all())
+        excess = error - self.allowed[rows]
+        return bool((excess <= 0).all() or (excess <= 4 * self._noise[rows]).all())
+
+    @cached_property
+    def _noise(self) -> Tensor:
+        """The live backward pass's own rounding, which huge attention scores magnify. Rescaling reshuffles it."""
+        repeats = [self.live.left(scale * self.vectors).cpu() / scale for scale in (0.7, 1.1, 1.7)]
+        return (torch.stack(repeats) - self.expected).norm(dim=-1).amax(0)
 
 
 class Router:
@@ -110,9 +111,7 @@ class Router:
         self._pass(observer, batch.tokens)
         return self.derivatives(observer, batch, rerun_hooks=True)
 
-    def derivatives(
-        self, observer: Observer, batch: Batch, *, rerun_hooks: bool
-    ) -> Iterator[tuple[range, Derivative]]:
+    def derivatives(self, observer: Observer, batch: Batch, *, rerun_hooks: bool) -> Iterator[tuple[range, Derivative]]:
         """Derivatives that cover each span and prompt once. `rerun_hooks` lets replays call any hook."""
         self._check_finite(observer, batch)
         general: dict[range, tuple[Graph, _Probe]] = {}
@@ -125,10 +124,8 @@ class Router:
                 yield span, closed
                 continue
             live = self._graph(observer, span, observer.width)
-            probe = _Probe.through(live, len(span))
-            self._check_rows(
-                probe.expected.isfinite().all(-1)[:, 0], batch, f"the derivative of {_name(span)}"
-            )
+            probe = _Probe(live, len(span))
+            self._check_rows(probe.expected.isfinite().all(-1)[:, 0], batch, f"the derivative of {_name(span)}")
             edited = not observer.edited.isdisjoint(span)
             if closed and observer.bent.keys().isdisjoint(span) and probe.accepts(closed):
                 self.checked.add(span)
@@ -213,9 +210,7 @@ class Router:
             )
         n_prompts, width, d_model = source.shape
         attention = 4 * n_keys * (d_model + width * self.host.cfg.n_heads) * source.element_size()
-        return Graph(
-            source, output, observer.columns, n_prompts * (width * self.host.token_bytes + attention)
-        )
+        return Graph(source, output, observer.columns, n_prompts * (width * self.host.token_bytes + attention))
 
     def _give_up(self, span: range, reason: str, *, for_good: bool = True) -> None:
         if self.method == "closed_form":

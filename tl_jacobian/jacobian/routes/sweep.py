@@ -51,10 +51,7 @@ class Sweep:
             size = min(size, max(1, 2**14 // host.d_model))
         for rows, tokens in batches(self.prompts, size, pad=host.hooks.portable, order=order):
             columns = torch.tensor([self.columns[row] for row in rows])
-            real = (
-                torch.arange(tokens.shape[1])
-                < torch.tensor([len(self.prompts[row]) for row in rows])[:, None]
-            )
+            real = torch.arange(tokens.shape[1]) < torch.tensor([len(self.prompts[row]) for row in rows])[:, None]
             if self.context == "full":
                 yield router.run(Batch(rows, tokens, real), columns), len(rows)
                 continue

@@ -18,9 +18,7 @@ CHUNK_PROMPTS = 256
 
 
 def route_name(by_autograd: int, total: int) -> str:
-    return (
-        "closed_form" if not by_autograd else "autograd" if by_autograd == total else "autograd+closed_form"
-    )
+    return "closed_form" if not by_autograd else "autograd" if by_autograd == total else "autograd+closed_form"
 
 
 class Totals:

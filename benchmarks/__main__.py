@@ -1,0 +1,36 @@
+"""Time each public call beside its baseline. It needs TransformerLens 4, and an otherwise idle machine."""
+
+import argparse
+
+from benchmarks import factors, jacobians, logits, scale, spectra, steering
+from benchmarks.harness import Bench
+
+SUITES = {
+    "jacobians": jacobians.run,
+    "autograd": jacobians.against_autograd,
+    "spectra": spectra.run,
+    "logits": logits.run,
+    "square": logits.square,
+    "factors": factors.run,
+    "probes": factors.probes,
+    "steering": steering.run,
+    "growth": scale.growth,
+    "llama": scale.llama,
+}
+SLOW = ("square", "growth", "llama")
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+    parser.add_argument("suites", nargs="*", help=f"from {', '.join(SUITES)}; by default, all but {', '.join(SLOW)}")
+    parser.add_argument("--model", default="gpt2")
+    parser.add_argument("--prose", help="a prompts file to take the text from; by default, the sample passages")
+    parser.add_argument("--small", action="store_true", help="use an eighth of the prompts and histories")
+    arguments = parser.parse_args()
+    if unknown := set(arguments.suites) - set(SUITES):
+        parser.error(f"there is no suite {unknown.pop()!r}")
+    bench = Bench(arguments.model, arguments.prose, arguments.small)
+    for name in arguments.suites or [name for name in SUITES if name not in SLOW]:
+        print(
+            f"\n{name}, {arguments.model}\n| Work | Baseline | Ours | Theirs | Ours / theirs | Speed-up |", flush=True
+        )
+        SUITES[name](bench)
