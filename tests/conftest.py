@@ -8,16 +8,12 @@ import tl_jacobian as tj
 from tests.support import models
 
 matplotlib.use("Agg")
+torch.set_num_threads(1)  # Tiny tensors are fastest on one thread, and the tests run in several processes.
 
 
 @pytest.fixture(autouse=True)
-def _tidy(request):
-    """Tiny tensors are fastest on one thread."""
-    threads = torch.get_num_threads()
-    if "pretrained" not in request.keywords:
-        torch.set_num_threads(1)
+def _close_figures():
     yield
-    torch.set_num_threads(threads)
     matplotlib.pyplot.close("all")
 
 

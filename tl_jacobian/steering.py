@@ -34,7 +34,7 @@ def steer(
     vector, site = read_direction(direction, at)
     with torch.inference_mode(False):
         step = vector * real_tensor("strength", strength).item()
-    return [(site, EditHook("steer", site, len(step), lambda x: step.to(x), read_positions(positions)))]
+    return [(site, EditHook("steer", site, len(step), lambda x: step.to(x), read_positions(positions), removes=()))]
 
 
 def ablate(
@@ -42,12 +42,9 @@ def ablate(
 ) -> HookList:
     """Remove the component of x in the subspace. A tensor stands for the span of its rows."""
     span, site = read_subspace(subspace, at)
-    return [
-        (
-            site,
-            EditHook("ablate", site, len(span.basis), lambda x: -span.project(x), read_positions(positions)),
-        )
-    ]
+    chosen = read_positions(positions)
+    removes = None if chosen else (span.basis,)
+    return [(site, EditHook("ablate", site, len(span.basis), lambda x: -span.project(x), chosen, removes))]
 
 
 def clamp(
@@ -71,9 +68,10 @@ def clamp(
             f"{tuple(target.shape)}."
         )
     chosen = read_positions(positions)
+    is_constant = target.ndim == 1 or target.shape[-2] == 1
 
     def change(x: Tensor) -> Tensor:
-        if target.ndim == 1 or target.shape[-2] == 1:
+        if is_constant:
             return span.project(_rows(target, x) - x)
         donor = _rows(target, x)
         layout = current_layout(site, *x.shape[:2], from_end=False)
@@ -84,19 +82,21 @@ def clamp(
         matched = donor.take_along_dim((index * covered)[..., None], 1)
         return span.project(matched - x) * covered[..., None]
 
-    hook = EditHook("clamp", site, len(span.basis), change, chosen, per_row=target.ndim == 3 and len(target) > 1)
-    return [(site, hook)]
+    removes = (span.basis,) if is_constant and not chosen else None
+    per_row = target.ndim == 3 and len(target) > 1
+    return [(site, EditHook("clamp", site, len(span.basis), change, chosen, removes, per_row))]
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class EditHook:
-    """Adds `change(x)` to the activation x at the chosen positions."""
+    """Adds `change(x)` to the activation x at the chosen positions. `host.hooks.ActiveHooks` reads `removes`."""
 
     verb: str
     site: str
     width: int
     change: Callable[[Tensor], Tensor]
     positions: tuple[int, ...] | None
+    removes: tuple[Float[Tensor, "d k"], ...] | None = None
     per_row: bool = False
 
     @property

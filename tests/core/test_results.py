@@ -79,6 +79,12 @@ def test_a_failed_save_leaves_the_earlier_file_whole(tmp_path, monkeypatch, fail
     assert [path.name for path in tmp_path.iterdir()] == ["a"]
 
 
+def test_a_saved_file_has_the_permissions_of_any_other(tmp_path):
+    tj.Spectrum([1.0]).save(tmp_path / "a")
+    (tmp_path / "b").touch()
+    assert (tmp_path / "a").stat().st_mode == (tmp_path / "b").stat().st_mode
+
+
 def test_truncated_foreign_and_newer_files_are_refused(tmp_path):
     path = tmp_path / "a"
     tj.Spectrum(torch.ones(100)).save(path)

@@ -16,7 +16,7 @@ def small_toy(world=WORLD, **options):
 
 def test_exact_gradient_equals_the_expected_sampled_gradient():
     world = worlds.mess3(0.1, 0.8)
-    model = small_toy(world, n_ctx=3).double()
+    model = small_toy(world, n_ctx=3).to(torch.float64)
     sequences = torch.cartesian_prod(*[torch.arange(3)] * 3)
     gradients = {}
     for targets in ("exact", "sampled"):
@@ -50,6 +50,27 @@ def test_training_approaches_the_optimal_predictor(targets):
     assert 0 < table["kl"].iloc[-1] < 0.1 * table["kl"][0]
     assert table["loss"][-20:].mean() == pytest.approx(WORLD.optimal_loss(4), abs=0.06)
     assert table.dropna()["step"].tolist() == [0, 150]
+
+
+def test_clamping_one_factor_moves_its_own_prediction_ten_times_more_than_the_others():
+    world = worlds.independent([worlds.mess3(), worlds.bloch_walk(), worlds.bloch_walk()])
+    model = tj.toy_transformer(world, n_layers=1, d_model=48, n_ctx=5)
+    tokens, donors = (world.sample(256, 4, seed=seed).with_bos() for seed in (1, 2))
+
+    @torch.no_grad()
+    def selectivity():
+        subspaces, ratios = tj.probe_factors(model, world, n=64, frozen=4, baseline=False).subspaces, []
+        donor = model.run_with_cache(donors)[1][subspaces[0].site]
+        before = world.marginals(model(tokens)[:, 1:].softmax(-1))
+        for index, subspace in enumerate(subspaces):
+            logits = model.run_with_hooks(tokens, fwd_hooks=tj.clamp(subspace, donor))
+            moved = [(a - b).abs().sum() for a, b in zip(world.marginals(logits[:, 1:].softmax(-1)), before)]
+            ratios.append(moved.pop(index) / max(moved))
+        return min(ratios)
+
+    assert selectivity() < 2
+    tj.train_on_world(model, world, steps=600, learning_rate=3e-3, probe_at=[])
+    assert selectivity() > 10
 
 
 def test_training_is_seeded_and_probing_does_not_disturb_it():

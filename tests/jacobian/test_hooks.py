@@ -31,6 +31,15 @@ HOOKS = {
     "shifted neurons": [("blocks.2.mlp.hook_pre", lambda x, hook: x + 1)],
     "steer": tj.steer(V, at="blocks.1.hook_resid_mid", positions=[2]),
     "ablate": tj.ablate(V, at="blocks.2.hook_resid_pre"),
+    "ablate and clamp in a row": tj.ablate(models.vector(3, 16, seed=1), at="blocks.1.hook_resid_post")
+    + tj.clamp(models.vector(2, 16, seed=2), V, at="blocks.2.hook_resid_pre")
+    + tj.steer(V, at="blocks.2.hook_resid_pre", positions=[2])
+    + tj.ablate(models.vector(2, 16, seed=3), at="blocks.2.hook_resid_pre")
+    + tj.ablate(V, at="blocks.3.hook_resid_post"),
+    "ablate beside another hook": [
+        *tj.ablate(V, at="blocks.1.hook_resid_post"),
+        ("blocks.1.hook_resid_post", lambda x, hook: x.tanh()),
+    ],
     "clamp last": tj.clamp(V, 2 * V, at="blocks.2.hook_resid_mid", positions=-1),
 }
 
@@ -67,6 +76,26 @@ def test_product_of_layers_is_the_derivative_under_a_nonlinear_hook(model):
 def test_adding_a_vector_keeps_the_closed_form(model):
     with model.hooks(fwd_hooks=[("blocks.1.hook_resid_post", lambda x, hook: x + V)]):
         assert tj.layer_jacobians(model, PROMPTS).provenance.route == "closed_form"
+
+
+def test_projections_between_blocks_keep_the_closed_form(model):
+    with model.hooks(fwd_hooks=HOOKS["ablate and clamp in a row"]):
+        whole = tj.cumulative_jacobian(model, PROMPTS, method="closed_form")
+        top = tj.cumulative_jacobian(model, PROMPTS, rank=2, method="closed_form")
+        assert tj.layer_jacobians(model, PROMPTS).provenance.route == "closed_form"
+    assert error(top.spectrum.values, whole.spectrum.values[:2]) < 1e-4
+
+
+def test_a_recorder_keeps_passes_under_different_projections_apart(model):
+    lists = [[], *(tj.ablate(models.vector(seed=seed), at="blocks.2.hook_resid_pre") for seed in (1, 2))]
+    expected = []
+    for hooks in lists:
+        with model.hooks(fwd_hooks=hooks):
+            expected.append(reference.mean_layers(model, PROMPTS[:1]))
+    with tj.record_jacobians(model) as recorder:
+        for hooks in lists:
+            model.run_with_hooks(torch.tensor(PROMPTS[:1]), fwd_hooks=hooks)
+    assert error(recorder.result().matrices, torch.stack(expected).mean(0)) < 1e-9
 
 
 def test_isolated_context_honours_hooks(model):

@@ -5,7 +5,7 @@ import torch
 
 def error(found, expected):
     """The relative Frobenius error."""
-    found, expected = torch.as_tensor(found), torch.as_tensor(expected)
+    found, expected = torch.as_tensor(found).detach(), torch.as_tensor(expected).detach()
     return float((found - expected).norm() / expected.norm())
 
 

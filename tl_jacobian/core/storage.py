@@ -37,7 +37,10 @@ class Savable:
         target.parent.mkdir(parents=True, exist_ok=True)
         draft = target.with_name(f".{target.name}.{uuid.uuid4().hex}.tmp")
         try:
+            draft.touch()
+            usual_mode = draft.stat().st_mode  # safetensors would make the file unreadable to colleagues.
             save_file(tensors, draft, {METADATA_KEY: description})
+            draft.chmod(usual_mode)
             with draft.open("r+b") as file:
                 os.fsync(file.fileno())
             draft.replace(target)

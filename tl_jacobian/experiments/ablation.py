@@ -49,7 +49,7 @@ class ChannelAblation(Table):
         ax = plotting.axes(ax, "dimensions ablated", names[measure], title)
         colours = (*plotting.COLOURS[:2], plotting.GREY)
         for number, (name, rows) in enumerate(self.table.groupby("subspace", sort=False)):
-            places = torch.arange(len(rows)) + 0.27 * (number - 1)
+            places = torch.arange(len(rows)).numpy() + 0.27 * (number - 1)
             spread = rows[f"{measure}_spread"] if name == "random" else None
             bars = ax.bar(places, rows[measure], 0.27, yerr=spread, label=name, color=colours[number])
             ax.bar_label(bars, fmt="%.2g", fontsize=7)
@@ -119,7 +119,7 @@ def ablate_channel(
         ],
         columns=["subspace", "k", "loss_change", "kl", "variance"],
     ).groupby(["subspace", "k"], sort=False)
-    table = each.mean().join(each.std().fillna(0.0), rsuffix="_spread").reset_index()
+    table = each.mean().join(each.std().fillna(0.0).add_suffix("_spread")).reset_index()
     return ChannelAblation(table, host.provenance(len(tokens), at=site, draws=draws, seed=int(seed)), clean_loss)
 
 

@@ -47,7 +47,7 @@ def overlap(
 ) -> Axes:
     baselines = f"chance {chance:.3f}" + ("" if untrained is None else f", untrained model {untrained:.3f}")
     ax = plotting.axes(ax, "factor", "factor", f"Overlap of the subspaces ({baselines})")
-    image = ax.imshow(matrix, cmap=plotting.SEQUENTIAL, vmin=0, vmax=1)
+    image = ax.imshow(matrix.numpy(), cmap=plotting.SEQUENTIAL, vmin=0, vmax=1)
     names = [plotting.literal(label) for label in labels]
     ax.set_xticks(range(len(names)), names, rotation=30, ha="right")
     ax.set_yticks(range(len(names)), names)

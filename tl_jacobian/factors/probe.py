@@ -62,7 +62,7 @@ class Probe(Savable):
 
     def plot(self, ax: Axes | None = None) -> Axes:
         ax = plotting.axes(ax, "target", "held-out R²", f"Probe at {self.site}", whole_x=True)
-        ax.bar(range(len(self.bias)), self.r2_by_target)
+        ax.bar(range(len(self.bias)), self.r2_by_target.numpy())
         return ax
 
     def __repr__(self) -> str:

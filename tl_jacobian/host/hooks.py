@@ -71,6 +71,7 @@ class _Hook:
     registry: str
     key: int
     portable: bool
+    removes: tuple[Tensor, ...] | None
 
 
 class ActiveHooks:
@@ -79,6 +80,8 @@ class ActiveHooks:
     A hook is *portable* if it says so (`portable = True` on the callable, as our steering hooks do): it
     keeps no state, and does the same to a token whatever the batch, padding or cache. Any other hook may
     index positions or count its calls, so it is shown only whole, unpadded prompts, or its effect is checked.
+
+    A hook may also state its derivative: `removes` lists orthonormal bases that it projects out of every token.
     """
 
     def __init__(self, modules: Mapping[nn.Module, str]) -> None:
@@ -90,7 +93,10 @@ class ActiveHooks:
                     # The libraries hook their own modules, but only users hook a hook point.
                     if is_point or not str(getattr(function, "__module__", "")).startswith(_LIBRARIES):
                         site = str(getattr(module, "name", None) or path) if is_point else path
-                        self._hooks.append(_Hook(module, site, registry, key, _is_portable(function)))
+                        own = _users_callable(function)
+                        portable = getattr(own, "portable", False) is True
+                        removes = getattr(own, "removes", None) if portable else None
+                        self._hooks.append(_Hook(module, site, registry, key, portable, removes))
 
     @property
     def sites(self) -> tuple[str, ...]:
@@ -107,6 +113,13 @@ class ActiveHooks:
 
     def portable_on(self, module: nn.Module) -> bool:
         return all(hook.portable for hook in self._hooks if hook.module is module)
+
+    def removed_at(self, module: nn.Module) -> tuple[Tensor, ...] | None:
+        """The bases that its hooks project out, in order, or None unless they all state their derivative."""
+        stated = [hook.removes for hook in self._hooks if hook.module is module]
+        if any(bases is None for bases in stated):
+            return None
+        return tuple(basis for bases in stated for basis in bases or ())
 
     def edits_output_only(self, module: nn.Module) -> bool:
         """Whether all that its hooks can do is to change a hook point's activation."""
@@ -130,10 +143,10 @@ class ActiveHooks:
                 registry[key] = function
 
 
-def _is_portable(function: Any) -> bool:
-    """Look through TransformerLens's wrappers for the user's callable. If in doubt, it is not portable."""
+def _users_callable(function: Any) -> Any:
+    """Look through TransformerLens's wrappers for the user's callable. If in doubt, it is None."""
     while inspect.isfunction(function) and function.__module__.startswith("transformer_lens"):
         inside = {**inspect.getclosurevars(function).nonlocals}
         inside.update({name: p.default for name, p in inspect.signature(function).parameters.items()})
         function = inside.get("_fn", inside.get("hook"))
-    return getattr(function, "portable", False) is True
+    return function

@@ -7,7 +7,6 @@ padding or a KV cache, it needs the pass's mask and offset, so they are read fro
 from __future__ import annotations
 
 import inspect
-import re
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,10 +15,7 @@ from jaxtyping import Bool, Int
 from torch import Tensor
 
 from tl_jacobian.host.model import host_class
-
-_BEFORE_FIRST_CACHE_WRITE = re.compile(
-    r"embed|^blocks\.0\.(hook_resid_pre|hook_in|ln1\.|attn\.(hook_in|hook_[qkv]$|[qkv]\.))"
-)
+from tl_jacobian.host.sites import precedes_cache
 
 
 @dataclass(frozen=True)
@@ -57,6 +53,7 @@ def current_layout(site: str, batch: int, width: int, *, from_end: bool) -> Layo
         return Layout(positions, positions.amax(1) + 1, past, tokens)
     if isinstance(mask, Tensor):
         real[:, -mask.shape[1] :] = mask.cpu()[:, -real.shape[1] :].bool()
+        real[:, 0] |= ~real[:, :prompt_width].any(1)  # HookedTransformer takes a lone BOS for padding.
     elif isinstance(call["input"], list):  # Both hosts right-pad a list of texts without a mask.
         counts = [call["self"].to_tokens(text, prepend_bos=call["prepend_bos"]).shape[1] for text in call["input"]]
         real[:, past:] = torch.arange(width) < torch.tensor(counts)[:, None]
@@ -93,7 +90,7 @@ def _past_width(call: dict[str, Any], site: str, width: int) -> int:
             return held
     else:
         return 0
-    return held if _BEFORE_FIRST_CACHE_WRITE.search(site) else max(0, held - width)
+    return held if precedes_cache(site) else max(0, held - width)
 
 
 def _refuse_unmasked_padding(tokenizer: Any, tokens: Tensor, from_end: bool) -> None:

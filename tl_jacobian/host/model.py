@@ -120,6 +120,11 @@ class Host:
     def stream(self, layer: int) -> nn.Module:
         return self.point(resid_site(layer, self.n_layers))
 
+    def removed_after(self, layer: int) -> dict[nn.Module, tuple[Float[Tensor, "d_model k"], ...]]:
+        """The hook points between this block and the next whose hooks state what they project out, in order."""
+        points = (self.point(f"blocks.{layer}.hook_resid_post"), self.stream(layer + 1))
+        return {point: bases for point in points if (bases := self.hooks.removed_at(point))}
+
     def hooked_layers(self) -> dict[nn.Module, set[int]]:
         """The layers that each hooked module can affect. A hook between two blocks belongs to the earlier."""
         found: dict[nn.Module, set[int]] = {}

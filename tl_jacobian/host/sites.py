@@ -16,6 +16,12 @@ def site_layer(site: str) -> int | None:
     return int(match[1]) if match else None
 
 
+def precedes_cache(site: str) -> bool:
+    """Whether a pass reaches the site before it has written anything to its KV cache."""
+    pattern = r"(?<!un)embed|^blocks\.0\.(hook_resid_pre|hook_in|ln1\.|attn\.(hook_in|hook_[qkv]$|[qkv]\.))"
+    return re.search(pattern, site) is not None
+
+
 def is_mid_stream(site: str) -> bool:
     """Whether an edit here must be made in place.
 

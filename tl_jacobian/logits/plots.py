@@ -23,7 +23,7 @@ def heat_map(values: Float[Tensor, "history future column"], labels: Sequence[st
     limit = float(values.abs().max())
     signed = float(values.min()) < -0.25 * limit
     scale = {"cmap": plotting.DIVERGING, "vmin": -limit, "vmax": limit} if signed else {"cmap": plotting.SEQUENTIAL}
-    image = ax.imshow(values.flatten(1), aspect="auto", interpolation="nearest", **scale)
+    image = ax.imshow(values.flatten(1).numpy(), aspect="auto", interpolation="nearest", **scale)
     for future in range(1, n_futures):
         ax.axvline(future * width - 0.5, color="black" if signed else "white", linewidth=0.8)
     names = [plotting.literal(str(name)) for name in (labels or range(n_futures))][:n_futures]
@@ -67,7 +67,7 @@ def distances(table: pd.DataFrame, measure: str, ax: Axes | None) -> Axes:
 
 def distributions(candidates: pd.DataFrame, step: int, ax: Axes | None) -> Axes:
     ax = plotting.axes(ax, "next token", "probability", f"The likeliest tokens at step {step}")
-    places = torch.arange(len(candidates))
+    places = torch.arange(len(candidates)).numpy()
     bars = (
         ("true", "truth", plotting.GREY),
         ("extended", "extended fit", plotting.COLOURS[0]),

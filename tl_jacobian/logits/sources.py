@@ -21,6 +21,7 @@ from tl_jacobian.host.cache import CacheSupport
 from tl_jacobian.host.hooks import switched
 from tl_jacobian.host.model import Host, host_class
 from tl_jacobian.host.readout import Readout
+from tl_jacobian.host.sites import precedes_cache
 
 States = Float[Tensor, "site batch pos width"]
 
@@ -93,7 +94,8 @@ class Transformer:
             raise ValueError("at= needs a plain unembedding, but this model's is hooked or unusual.")
         self.width = self.readout.weight.shape[1] if self.readout else self.d_vocab
         self.is_transparent = host.hooks.portable
-        self.cache = CacheSupport(host) if self.is_transparent else None
+        fills_cache = not all(site and precedes_cache(site) for site in sites)  # A pass ends at its last site.
+        self.cache = CacheSupport(host) if self.is_transparent and fills_cache else None
 
     def states(self, tokens: Int[Tensor, "batch pos"], **options: Any) -> States:
         if not self.readout:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, replace
 
 import torch
@@ -21,6 +21,7 @@ class ClosedForm:
 
     blocks: Sequence[Block]
     readings: Sequence[Sequence[Reading]]  # By block, then by branch.
+    removed: Sequence[Sequence[Float[Tensor, "d_model k"]]]  # The bases that hooks project out after each block.
 
     @staticmethod
     def join(parts: Sequence[ClosedForm]) -> ClosedForm:
@@ -29,12 +30,13 @@ class ClosedForm:
             [{name: torch.cat([r[name] for r in branch]) for name in branch[0]} for branch in zip(*block)]
             for block in zip(*(part.readings for part in parts))
         ]
-        return ClosedForm(parts[0].blocks, readings)
+        return ClosedForm(parts[0].blocks, readings, parts[0].removed)
 
     @property
-    def layout(self) -> tuple[str, ...]:
-        """Which factors there are: a lone token has fewer."""
-        return tuple(name for block in self.readings for reading in block for name in reading)
+    def layout(self) -> Hashable:
+        """Which factors there are, since a lone token has fewer, and which projections."""
+        names = (name for block in self.readings for reading in block for name in reading)
+        return *names, *(id(basis) for bases in self.removed for basis in bases)
 
     @property
     def n_prompts(self) -> int:
@@ -47,28 +49,31 @@ class ClosedForm:
     def left(self, y: Vectors) -> Vectors:
         for index in reversed(range(len(self.blocks))):
             block = self._block(index)
-            y = block.left(y.to(block.branches[0].out))
+            y = block.left(_without(y.to(block.branches[0].out), self.removed[index][::-1]))
         return y
 
     def right(self, x: Vectors) -> Vectors:
         for index in range(len(self.blocks)):
             block = self._block(index)
-            x = block.right(x.to(block.branches[0].out))
+            x = _without(block.right(x.to(block.branches[0].out)), self.removed[index])
         return x
 
     def total(self, budget: int) -> Float[Tensor, "d_model d_model"]:
         """The sum over prompts of each prompt's own product of blocks."""
         if len(self.blocks) == 1:
-            return self._block(0).total()
+            return _without(self._block(0).total().T, self.removed[0]).T
         d_model = len(self.blocks[0].branches[0].core.out())
         total = torch.zeros(d_model, d_model, dtype=torch.float64)
         for rows in tiles(self.n_prompts, min(budget, 2**28) // (128 * d_model**2)):
-            product = self._block(0, rows).dense().double()
+            product = self._dense(0, rows)
             for index in range(1, len(self.blocks)):
-                layer = self._block(index, rows).dense().double()
+                layer = self._dense(index, rows)
                 product = layer @ product.to(layer.device)
             total += product.sum(0).cpu()
         return total
+
+    def _dense(self, index: int, rows: slice) -> Float[Tensor, "prompt d_model d_model"]:
+        return _without(self._block(index, rows).dense().mT, self.removed[index]).mT.double()
 
     def _block(self, index: int, rows: slice = slice(None)) -> BlockMap:
         block = self.blocks[index]
@@ -80,6 +85,12 @@ class ClosedForm:
 
     def _tensors(self) -> list[Tensor]:
         return [tensor for block in self.readings for reading in block for tensor in reading.values()]
+
+
+def _without(x: Float[Tensor, "... d_model"], bases: Sequence[Float[Tensor, "d_model k"]]) -> Tensor:
+    for basis in bases:
+        x = x - (x @ basis.to(x)) @ basis.to(x).T
+    return x
 
 
 def assemble(branch: Branch, reading: Reading) -> BranchMap:

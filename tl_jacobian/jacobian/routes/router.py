@@ -116,9 +116,10 @@ class Router:
         self._check_finite(observer, batch)
         general: dict[range, tuple[Graph, _Probe]] = {}
         for span in self.spans:
-            closed = None
+            closed, stated = None, [self.host.removed_after(layer) for layer in span]
             if span in self.described and all(layer in observer.readings for layer in span):
-                closed = ClosedForm(self.described[span], [observer.readings[layer] for layer in span])
+                removed = [[basis for bases in points.values() for basis in bases] for points in stated]
+                closed = ClosedForm(self.described[span], [observer.readings[layer] for layer in span], removed)
             if span not in observer.outputs:
                 assert closed
                 yield span, closed
@@ -127,7 +128,8 @@ class Router:
             probe = _Probe(live, len(span))
             self._check_rows(probe.expected.isfinite().all(-1)[:, 0], batch, f"the derivative of {_name(span)}")
             edited = not observer.edited.isdisjoint(span)
-            if closed and observer.bent.keys().isdisjoint(span) and probe.accepts(closed):
+            explained = all(set(observer.bent.get(layer, [])) <= set(points) for layer, points in zip(span, stated))
+            if closed and explained and probe.accepts(closed):
                 self.checked.add(span)
                 yield span, closed
                 continue

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 
 import torch
 from torch import Tensor
@@ -36,7 +36,7 @@ class Totals:
             "matrices": torch.zeros(len(spans), host.d_model, host.d_model, dtype=dtype),
             "by_autograd": torch.zeros(1, dtype=torch.long),
         }
-        self.waiting: dict[tuple[range, tuple[str, ...]], list[ClosedForm]] = defaultdict(list)
+        self.waiting: dict[tuple[range, Hashable], list[ClosedForm]] = defaultdict(list)
         self._n_waiting = self._bytes_waiting = 0
 
     def add(self, derivatives: Iterable[tuple[range, Derivative]], n_prompts: int) -> int:
