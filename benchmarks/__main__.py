@@ -2,7 +2,7 @@
 
 import argparse
 
-from benchmarks import factors, jacobians, logits, scale, spectra, steering
+from benchmarks import factors, findings, jacobians, logits, scale, spectra, steering
 from benchmarks.harness import Bench
 
 SUITES = {
@@ -16,8 +16,11 @@ SUITES = {
     "steering": steering.run,
     "growth": scale.growth,
     "llama": scale.llama,
+    "imports": scale.imports,
+    "bottleneck": findings.bottleneck,
+    "logit_rank": findings.logit_rank,
 }
-SLOW = ("square", "growth", "llama")
+SLOW = ("square", "growth", "llama", "bottleneck", "logit_rank")
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
@@ -29,8 +32,7 @@ if __name__ == "__main__":
     if unknown := set(arguments.suites) - set(SUITES):
         parser.error(f"there is no suite {unknown.pop()!r}")
     bench = Bench(arguments.model, arguments.prose, arguments.small)
+    print("| Work | Baseline | Ours | Theirs | Ours / theirs | Speed-up |")
     for name in arguments.suites or [name for name in SUITES if name not in SLOW]:
-        print(
-            f"\n{name}, {arguments.model}\n| Work | Baseline | Ours | Theirs | Ours / theirs | Speed-up |", flush=True
-        )
+        print(f"\n{name}, {arguments.model}", flush=True)
         SUITES[name](bench)

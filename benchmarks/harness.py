@@ -26,10 +26,8 @@ def best(*calls, budget=6):
 
 
 def report(work, baseline, ours, theirs, unit="s"):
-    print(
-        f"| {work} | {baseline} | {ours:.3g} {unit} | {theirs:.3g} {unit} | {ours / theirs:.2f} | {theirs / ours:.1f}x |",
-        flush=True,
-    )
+    mine, other, ratio, speed_up = (f"{float(f'{x:.3g}'):g}" for x in (ours, theirs, ours / theirs, theirs / ours))
+    print(f"| {work} | {baseline} | {mine} {unit} | {other} {unit} | {ratio} | {speed_up}x |", flush=True)
 
 
 def compare(work, baseline, ours, theirs, scale=1, budget=6):
@@ -94,6 +92,9 @@ class Bench:
         return [row[:length].tolist() for row, length in zip(self.tokens(n, 512), lengths)], lengths
 
     @cached_property
+    def passages(self):
+        return tj.read_prompts_file(self.prose) if self.prose else tj.sample_passages()
+
+    @cached_property
     def _text(self):
-        passages = tj.read_prompts_file(self.prose) if self.prose else tj.sample_passages()
-        return torch.tensor(self.model.tokenizer(" ".join(passages), verbose=False)["input_ids"])
+        return torch.tensor(self.model.tokenizer(" ".join(self.passages), verbose=False)["input_ids"])

@@ -1,6 +1,8 @@
 """How time and memory grow, and a model with Llama 3.1 8B's blocks. Each memory figure has a fresh process."""
 
 import multiprocessing
+import subprocess
+import sys
 from concurrent.futures import ProcessPoolExecutor
 
 import torch
@@ -35,6 +37,15 @@ def growth(bench):
             report(f"{work}, {tenfold}", usual, large, small, unit)
 
 
+def imports(bench):
+    script = (
+        "from time import perf_counter as now; a = now(); import transformer_lens; b = now(); import tl_jacobian; "
+        "print(now() - b, b - a)"
+    )
+    runs = [map(float, subprocess.check_output([sys.executable, "-c", script]).split()) for _ in range(3)]
+    report("importing tl_jacobian after it", "importing transformer_lens", *map(min, zip(*runs)))
+
+
 def llama(bench):
     config = transformers.LlamaConfig(
         hidden_size=4096,
@@ -60,6 +71,5 @@ def llama(bench):
     # The last block's MLP runs on one token a prompt, which saves 81% of one block's pass, once in any model.
     saving = 0.81 * limit / 2
     projected = ((jacobians + saving) * 16 - saving) * 1000 / len(tokens)
-    print(
-        f"projection, 32 blocks and 1,000 prompts: Jacobians {projected / 3600:.1f} h, surgery {surgery * 16 / 3600:.1f} h"
-    )
+    hours = f"Jacobians {projected / 3600:.1f} h, surgery {surgery * 16 / 3600:.1f} h"
+    print(f"projection, 32 blocks and 1,000 prompts: {hours}")

@@ -51,7 +51,7 @@ def run(bench):
     compare(
         "smallest_edit, refined",
         "one hooked pass",
-        lambda: tj.smallest_edit(model, tokens[0], [11, 13], [1.0, -1.0], at=site),
+        lambda: tj.smallest_edit(model, tokens[0], [400, 500], [1.0, -1.0], at=site),
         lambda: full_pass(tj.steer(vector, at=site), tokens[:1]),
     )
     compare(

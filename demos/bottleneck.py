@@ -5,6 +5,9 @@
 # becomes of it. If that product has a low rank, most changes fade and a few directions carry everything.
 
 # %%
+if __name__ == "bottleneck":  # pandas tries to import an optional package of this name, and finds this file.
+    raise ImportError("this is a demo, not the bottleneck package")
+
 import torch
 from common import Demo
 from matplotlib import pyplot

@@ -31,7 +31,7 @@ class Demo:
         return quick if self.options.quick else full
 
     def show(self, drawn, name):
-        """Save a figure, or the figure of some axes. A notebook also displays it."""
+        """Save a figure, given it or any part of it. A notebook also displays it."""
         drawn.figure.savefig(self.out / f"{name}.png", dpi=130)
         print(f"[{self.out / name}.png]")
         if IN_NOTEBOOK:

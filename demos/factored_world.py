@@ -78,4 +78,4 @@ gpt2, template = tj.load_model("gpt2"), "The {colour} {animal} lives in {city}."
 for name, subject in (("trained", gpt2), ("untrained", tj.untrained_twin(gpt2))):
     factors = tj.factor_subspaces(subject, template, slots, at="blocks.8.hook_resid_post", frozen=demo.size(64, 4))
     print(f"{name}: {factors}")
-    demo.show(factors.plot(), f"gpt2_overlap_{name}")
+    demo.show(factors.plot().figure.suptitle(f"GPT-2, {name}"), f"gpt2_overlap_{name}")

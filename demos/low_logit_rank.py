@@ -43,11 +43,12 @@ demo.show(trace.plot_step(int(trace.to_frame()["tv_one_step"].argmax())), "toy_d
 # ## GPT-2
 #
 # A real model has no knee, but a power law. With an exponent above ½, the rank needed for a given relative
-# error does not grow with the sample.
+# error does not grow with the sample. The histories have one length, because otherwise position alone gives
+# even an untrained model a steep spectrum.
 
 # %%
 model = tj.load_model("gpt2")
-histories = tj.sample_from_corpus(model, demo.passages, demo.size(100, 24), characters=(50, 120))
+histories = [h[:16] for h in tj.sample_from_corpus(model, demo.passages, demo.size(100, 24), characters=(90, 120))]
 futures = [f[:4] for f in tj.sample_from_corpus(model, demo.passages, demo.size(64, 8), futures=True, seed=1)]
 trained = tj.logit_matrix(model, histories, futures, prefixes=True)
 untrained = tj.logit_matrix(tj.untrained_twin(model), histories, futures, prefixes=True)

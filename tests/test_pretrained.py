@@ -71,6 +71,14 @@ def test_texts_beside_longer_ones_are_recorded_and_steered_as_they_are_alone(gpt
     assert error(recorder.result().matrices, alone.matrices) < 1e-5
 
 
+def test_steering_does_not_take_an_analysis_own_tokens_for_padding(gpt2):
+    histories = [[50256], [50256, 50256, 13], [50256, 464]]
+    with gpt2.hooks(fwd_hooks=tj.steer(5 * models.vector(768), at=SITE, positions=[0, 1])):
+        together = tj.logit_matrix(gpt2, histories, [[13]], columns=[11, 13])
+        alone = tj.merge(tj.logit_matrix(gpt2, [history], [[13]], columns=[11, 13]) for history in histories)
+    assert error(together.values, alone.values) < 1e-5
+
+
 def test_padded_tokens_with_no_mask_are_refused(gpt2):
     with tj.record_jacobians(gpt2, start=11), pytest.raises(ValueError, match="attention_mask"):
         gpt2(gpt2.to_tokens(TEXTS))
@@ -108,6 +116,12 @@ def test_steering_works_inside_the_hosts_patching_tools(gpt2):
     assert gpt2(clean)[0, -1, 11].item() != pytest.approx(logits[0, -1, 11].item(), rel=1e-4)
 
 
+def test_the_smallest_edit_moves_probabilities_and_not_the_common_offset(gpt2):
+    edit = tj.smallest_edit(gpt2, "The capital of France is", " London", 2.0, at=SITE).to_frame()
+    assert edit["achieved"].item() == pytest.approx(2.0, abs=1e-3)
+    assert edit["log_prob_change"].item() > 1
+
+
 def test_processed_weights_are_recorded_and_centre_the_jacobian(gpt2):
     if models.BRIDGE:
         processed = tj.load_model("gpt2", device="cpu")
@@ -142,6 +156,8 @@ def test_corpus_snippets_come_from_the_corpus(gpt2):
     histories = tj.sample_from_corpus(gpt2, passages, 20, characters=(20, 40))
     futures = tj.sample_from_corpus(gpt2, passages, 20, characters=(20, 40), futures=True)
     assert all(row[0] == 50256 for row in histories + tj.sample_nonsense(gpt2, histories))
+    assert len({tuple(row[:5]) for row in histories}) == 20
+    assert len(tj.sample_from_corpus(gpt2, "only one way", 3, characters=(12, 12))) == 3
     for row in [history[1:] for history in histories] + futures:
         text = gpt2.tokenizer.decode(row, clean_up_tokenization_spaces=False)
         assert 19 <= len(text) <= 40

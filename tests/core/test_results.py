@@ -60,9 +60,9 @@ def test_files_of_format_1_still_open():
 def test_users_text_stays_text_in_figures(results):
     labels = [text.get_text() for text in results["comparison"].plot().get_legend().get_texts()]
     assert labels == [r" _a \$1", r"b \$2\$"]
-    ax = plotting.axes(None, "$\\broken{$", "a\nb")
+    ax = plotting.axes(None, "$\\broken{$", "a\nbé中")
     ax.figure.canvas.draw()
-    assert ax.get_ylabel() == r"a\nb"
+    assert ax.get_ylabel() == r"a\nbé\u4e2d"
 
 
 @pytest.mark.parametrize("failure", [OSError, KeyboardInterrupt])

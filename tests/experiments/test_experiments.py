@@ -110,14 +110,16 @@ def test_the_smallest_edit_is_the_pseudoinverse_and_refines_to_the_real_change(m
 
     def jacobian(at):
         def chosen(edit):
-            return reference.run(model, prompt, at2=lambda x: x + torch.eye(6)[-1][:, None] * edit)[0][-1, tokens]
+            last = reference.run(model, prompt, at2=lambda x: x + torch.eye(6)[-1][:, None] * edit)[0][-1]
+            return last[tokens] - last.mean()
 
         return torch.autograd.functional.jacobian(chosen, at) @ basis
 
     first = tj.smallest_edit(model, prompt, tokens, wanted, at=SITE, within=within, refine=False)
     assert error(first.vector, basis @ torch.linalg.pinv(jacobian(0 * V)) @ wanted) < 1e-9
     edit = tj.smallest_edit(model, prompt, tokens, wanted, at=SITE, within=within)
-    assert error((logits(model, prompt, edit.hooks()) - logits(model, prompt))[-1, tokens], wanted) < 2e-4
+    moved = (logits(model, prompt, edit.hooks()) - logits(model, prompt))[-1]
+    assert error(moved[tokens] - moved.mean(), wanted) < 2e-4
     assert error(first.to_frame()["achieved"].tolist(), wanted) > 1e-3
     # At a local minimum of the norm, the edit is a combination of the logits' gradients.
     assert tj.Subspace(basis @ jacobian(edit.vector).T).overlap(tj.Subspace(edit.vector)) > 0.999

@@ -106,7 +106,7 @@ def test_packs_spell_every_future(capacity, seed):
     futures = [tuple(t % 3 for t in future) for future in models.prompts(*[0, 1, 2, 3, 4] * 6, seed=seed)]
     packs = pack(futures, capacity)
     spelled = {
-        i: tuple(torch.tensor(p.tokens)[p.visible()[c]].tolist()) for p in packs for i, c in zip(p.futures, p.columns)
+        i: tuple(torch.tensor(p.tokens)[p.visible[c]].tolist()) for p in packs for i, c in zip(p.futures, p.columns)
     }
     assert spelled == {i: future for i, future in enumerate(futures) if future}
     if capacity == 1000:

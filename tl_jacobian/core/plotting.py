@@ -42,8 +42,14 @@ def axes(ax: Axes | None, x: str, y: str, title: str = "", *, whole_x: bool = Fa
 
 
 def literal(text: str) -> str:
-    """Text that matplotlib will draw as written: no mathematics, and visible control characters."""
-    visible = "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
+    """Text that matplotlib will draw as written: no mathematics, and escapes for what its fonts cannot show."""
+    from matplotlib import font_manager, rcParams
+
+    families = (font_manager.FontProperties(family=[family]) for family in rcParams["font.family"])
+    fonts = [font_manager.get_font(font_manager.findfont(family)) for family in families]
+    visible = "".join(
+        c if c.isprintable() and any(font.get_char_index(ord(c)) for font in fonts) else ascii(c)[1:-1] for c in text
+    )
     return visible.replace("$", r"\$")
 
 
@@ -58,6 +64,13 @@ def legend(ax: Axes, **options: Any) -> None:
 
 def colour_bar(ax: Axes, image: Any, label: str) -> None:
     ax.figure.colorbar(image, ax=ax, label=label)
+
+
+def colour_wheel() -> Any:
+    """A colour map for angles."""
+    from matplotlib import colors
+
+    return colors.LinearSegmentedColormap.from_list("wheel", [COLOURS[index] for index in (0, 4, 3, 0)])
 
 
 def depth_colours(ax: Axes, layers: range, label: str) -> list[Any]:

@@ -21,7 +21,7 @@ from tl_jacobian.core.table import Table
 from tl_jacobian.experiments.edits import Change, EditSite, kl_divergence
 from tl_jacobian.host.activations import read_activations
 from tl_jacobian.host.model import Host
-from tl_jacobian.host.prompts import Prompts, batches, read_prompts
+from tl_jacobian.host.prompts import Prompts, batches, read_prompts, real_tokens
 from tl_jacobian.steering import read_subspace
 
 if TYPE_CHECKING:
@@ -100,14 +100,14 @@ def ablate_channel(
         with progress_bar(len(tokens) * len(changes), "Ablating", "pass", progress) as bar:
             for rows, batch in batches(tokens, editor.batch_tokens, pad=host.hooks.portable):
                 batch = batch.to(host.device)
-                left = torch.tensor([len(tokens[row]) for row in rows])[:, None] - torch.arange(1, batch.shape[1])
+                real = real_tokens(tokens, rows)
                 for number, logits in enumerate(editor.each(editor.prepare(batch), changes)):
                     log_probs = logits[:, 1:].log_softmax(-1)
                     if not number:
                         clean = log_probs
                     losses = -log_probs[:, :-1].gather(-1, batch[:, 2:, None].to(logits.device))[..., 0].cpu()
-                    totals[number, 0] += losses[left[:, :-1] > 1].sum(dtype=torch.float64)
-                    totals[number, 1] += kl_divergence(clean, log_probs).cpu()[left > 0].sum(dtype=torch.float64)
+                    totals[number, 0] += losses[real[:, 2:]].sum(dtype=torch.float64)
+                    totals[number, 1] += kl_divergence(clean, log_probs).cpu()[real[:, 1:]].sum(dtype=torch.float64)
                     bar.update(len(rows))
 
     totals /= torch.tensor([sum(max(0, len(prompt) - skipped) for prompt in tokens) for skipped in (2, 1)])

@@ -18,6 +18,7 @@ from tl_jacobian.core.table import Table
 from tl_jacobian.experiments.edits import EditSite
 from tl_jacobian.host.model import Host
 from tl_jacobian.host.prompts import Prompts, read_prompt, resolve_position, token_text
+from tl_jacobian.logits.columns import centred
 from tl_jacobian.steering import HookList, Positions, read_positions, read_site, read_subspace, steer
 
 SHRINKING_STEPS, MAX_STEPS = 15, 30
@@ -28,10 +29,7 @@ Linearise = Callable[[Float[Tensor, " k"]], tuple[Float[Tensor, " token"], Float
 
 @dataclass(frozen=True, eq=False, repr=False)
 class SmallestEdit(Table):
-    """The `vector` to add at `site`. The table has each token's `wanted` and `achieved` logit change.
-
-    `log_prob_change` stands beside them, because raising every logit alike changes no probability.
-    """
+    """The `vector` to add at `site`. The table has each token's `wanted` and `achieved` centred logit change."""
 
     vector: Float[Tensor, " d"]
     site: str
@@ -57,7 +55,8 @@ def smallest_edit(
 ) -> SmallestEdit:
     """The shortest vector at `at`, optionally `within` a subspace, that adds `change` to the logits of `tokens`.
 
-    The logits are those at the prompt's last token. Without `refine` this is the first-order answer, J⁺·change.
+    The logits are those at the prompt's last token, less their mean over the vocabulary: otherwise the shortest edit
+    would raise them all alike, and change no probability. Without `refine` this is the first-order answer, J⁺·change.
     With it, Gauss-Newton steps go on until the real logits move as asked, to a locally shortest edit.
     """
     host = Host(model)
@@ -83,7 +82,7 @@ def smallest_edit(
         def linearise(coordinates: Tensor) -> tuple[Tensor, Tensor]:
             with torch.enable_grad():
                 source = coordinates.clone().requires_grad_()
-                logits = editor.differentiable(prepared, lift(source), source)[0, ids]
+                logits = centred(editor.differentiable(prepared, lift(source), source))[0, ids]
             return logits.detach().cpu().double(), pull_back(logits, source, torch.eye(len(ids)).to(logits))
 
         noise = 8 * torch.finfo(host.dtype).eps
@@ -92,7 +91,7 @@ def smallest_edit(
     table = {
         "token": [token_text(host, token) for token in ids],
         "wanted": wanted.numpy(),
-        "achieved": (edited - clean)[ids].numpy(),
+        "achieved": centred(edited - clean)[ids].numpy(),
         "log_prob_change": (edited.log_softmax(-1) - clean.log_softmax(-1))[ids].numpy(),
     }
     provenance = host.provenance(1, at=site, within=None if span is None else span.dim, refine=refine)
@@ -121,11 +120,14 @@ def _solve(
         if missing.norm() <= allowed and not shrinking:
             return edit
         move = inverse @ missing - 0.5 * shrinking * idle
-        for _ in range(6):
+        for _ in range(10):
             logits, trial_jacobian = linearise(trial := edit + move)
             if (start + wanted - logits).norm() < max(missing.norm(), 0.05 * shrinking * wanted.norm()):
                 break
             move = move / 2
+        else:
+            if not shrinking:  # Not even a short step helps.
+                break
         edit, jacobian, missing = trial, trial_jacobian, start + wanted - logits
     raise ValueError(
         f"no edit was found that moves the logits by {wanted.tolist()}; the last try moved them by "

@@ -76,7 +76,7 @@ def beliefs(names: Sequence[str], true: Sequence[Tensor], decoded: Sequence[Tens
             plotting.axes(ax, x, y, title)
             # Each point keeps the colour of its true belief in both rows.
             plane = points @ projection
-            ax.scatter(plane[:, 0], plane[:, 1], c=angle, cmap="twilight_shifted", s=2, linewidths=0)
+            ax.scatter(plane[:, 0], plane[:, 1], c=angle, cmap=plotting.colour_wheel(), s=2, linewidths=0)
             if outline is not None:
                 ax.plot(*outline.T, **plotting.REFERENCE_LINE)
             ax.set_aspect("equal")

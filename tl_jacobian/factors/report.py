@@ -23,7 +23,7 @@ from tl_jacobian.host.activations import read_all
 from tl_jacobian.host.model import Host
 from tl_jacobian.host.sites import resid_site
 from tl_jacobian.host.twin import untrained_twin
-from tl_jacobian.worlds import World
+from tl_jacobian.worlds import Sample, World
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -136,7 +136,7 @@ def probe_factors(
         raise ValueError("a factor of this world has one state, and so no belief to probe for.")
 
     def activations(tokens: Int[Tensor, "n length"]) -> Float[Tensor, "n length width"]:
-        prompts = [(world.bos, *row) for row in tokens.tolist()]
+        prompts = list(map(tuple, Sample(tokens, world).with_bos().tolist()))
         with host.measuring():
             return read_all(host, prompts, site, slice(1, None), progress)
 

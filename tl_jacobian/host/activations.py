@@ -10,7 +10,7 @@ from torch import Tensor
 
 from tl_jacobian.core.runs import progress_bar
 from tl_jacobian.host.model import Host
-from tl_jacobian.host.prompts import Tokens, batches
+from tl_jacobian.host.prompts import Tokens, batches, real_tokens
 
 
 def read_activations(
@@ -21,7 +21,7 @@ def read_activations(
     size = host.batch_tokens(extra_bytes=len(sites) * host.token_bytes // 4)
     with progress_bar(len(prompts), "Activations", "prompt", progress) as bar:
         for rows, tokens in batches(prompts, size, pad=host.hooks.portable):
-            real = torch.arange(tokens.shape[1]) < torch.tensor([len(prompts[row]) for row in rows])[:, None]
+            real = real_tokens(prompts, rows)
             found = {}
             for site, activation in host.read(tokens, taps).items():
                 if activation.shape[:2] != tokens.shape or site.endswith(("pattern", "scores")):

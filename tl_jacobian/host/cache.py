@@ -74,12 +74,12 @@ class CachedPass:
         else:
             self._cache = self.options["past_kv_cache"] = _hooked_cache(host, len(tokens), past)
         if past is not None and visible is not None:
-            visible = visible.to(host.device)
-            seen = torch.nn.functional.pad(visible, (past.width, 0), value=True)
+            earlier = past.real[:, None].expand(-1, len(visible), -1)
+            seen = torch.cat([earlier, visible.to(host.device).expand(len(tokens), -1, -1)], -1)
             mask = torch.zeros(seen.shape, dtype=host.dtype, device=host.device)
             mask.masked_fill_(~seen, torch.finfo(host.dtype).min)
-            self.options["attention_mask"] = mask.expand(len(tokens), 1, -1, -1)
-            self.options["position_ids"] = (seen.sum(1) - 1).expand(len(tokens), -1)
+            self.options["attention_mask"] = mask[:, None]
+            self.options["position_ids"] = seen.sum(-1) - 1
         elif host.is_bridge and not self.real.all():
             self.options["attention_mask"] = self.real.long()
 

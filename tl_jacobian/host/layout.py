@@ -7,6 +7,7 @@ padding or a KV cache, it needs the pass's mask and offset, so they are read fro
 from __future__ import annotations
 
 import inspect
+import sys
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,7 +15,7 @@ import torch
 from jaxtyping import Bool, Int
 from torch import Tensor
 
-from tl_jacobian.host.model import host_class
+from tl_jacobian.host.model import Host, host_class
 from tl_jacobian.host.sites import precedes_cache
 
 
@@ -64,10 +65,12 @@ def current_layout(site: str, batch: int, width: int, *, from_end: bool) -> Layo
 
 
 def _host_frames() -> tuple[dict[str, Any], int | None]:
-    """The variables of the innermost model call, and the width of the prompt if it is generating."""
+    """The variables of the innermost model call, and the width of the prompt where that is known."""
     call: dict[str, Any] = {}
     frame = inspect.currentframe()
     while frame is not None:
+        if call and frame.f_code is Host.forward.__code__:
+            return call, sys.maxsize  # Our own pass, in which every token is part of the prompt.
         name = frame.f_code.co_name
         wanted = "generate" in name if call else name == "forward"
         if wanted and frame.f_globals.get("__name__", "").startswith("transformer_lens"):

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any, Protocol
 
 import torch
-from jaxtyping import Int
+from jaxtyping import Bool, Int
 from torch import Tensor
 
 from tl_jacobian.core.checks import check_int
@@ -132,6 +132,12 @@ def batches(
         rows.append(index)
     if rows:
         yield rows, padded([prompts[row] for row in rows])
+
+
+def real_tokens(prompts: Sequence[Tokens], rows: Sequence[int]) -> Bool[Tensor, "batch pos"]:
+    """Which entries of the batch of these rows are not padding."""
+    lengths = torch.tensor([len(prompts[row]) for row in rows])
+    return torch.arange(int(lengths.max())) < lengths[:, None]
 
 
 def padded(prompts: Sequence[Tokens]) -> Int[Tensor, "batch pos"]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -11,12 +11,12 @@ from jaxtyping import Float, Int
 from torch import Tensor
 
 from tl_jacobian.host.cache import CachedPass, Past
-from tl_jacobian.host.prompts import Tokens, batches
+from tl_jacobian.host.prompts import Tokens, batches, padded, real_tokens
 from tl_jacobian.logits.packing import Pack, pack
 from tl_jacobian.logits.sources import Source, States, Transformer
 
-# Larger trees waste attention on tokens that cannot see each other, and smaller ones copy the cache more.
-TREE_TOKENS = 64
+# Small trees waste less attention on tokens that cannot see each other. Large ones fill a pass with few histories.
+TREE_TOKENS = (64, 256)
 
 
 @dataclass(frozen=True)
@@ -41,43 +41,42 @@ class Grid:
         self.source = source
         self.size = source.batch_tokens(memory)
         self.empty = [index for index, future in enumerate(futures) if not future]
-        longest = max(map(len, futures))
-        if not source.is_transparent:
+        longest, cache = max(map(len, futures)), source.cache
+        widths = [n for n in TREE_TOKENS if longest and cache and cache.trees(longest_history + max(longest, n))]
+        if widths:
+            self.route = "trees"
+            self._trees = [[[one] for one in pack(futures, min(width, self.size))] for width in widths]
+            return
+        if source.is_transparent:
+            self.route, packs = "cache" if cache and longest and cache.rows else "rows", pack(futures, 0)
+        else:
             self.route = "plain"
             packs = [Pack(list(f), [], [index], [len(f) - 1]) for index, f in enumerate(futures) if f]
-        elif source.cache and longest and source.cache.trees(longest_history + max(longest, TREE_TOKENS)):
-            self.route, packs = "trees", pack(futures, min(TREE_TOKENS, self.size))
-        else:
-            self.route = "cache" if source.cache and longest and source.cache.rows else "rows"
-            packs = pack(futures, 0)
-        self.groups: list[list[Pack]] = [[one] for one in packs]  # Packs that can share a batch.
-        self.masks = [one.visible() for one in packs] if self.route == "trees" else None
-        if self.route != "trees":
-            by_length = defaultdict(list)
-            for one in packs:
-                by_length[len(one.tokens)].append(one)
-            self.groups = list(by_length.values())
+        self._by_length: dict[int, list[Pack]] = defaultdict(list)
+        for one in packs:
+            self._by_length[len(one.tokens)].append(one)
 
-    def batches(
-        self, histories: Sequence[Tokens], order: Sequence[int] | None = None
-    ) -> Iterator[tuple[list[int], Int[Tensor, "history pos"]]]:
-        """Histories of one length at a time, so that nothing is padded."""
-        return batches(histories, self.size, pad=False, order=order)
+    def batches(self, histories: Sequence[Tokens], order: Sequence[int] | None = None) -> Iterator[list[int]]:
+        """Indices of histories that can run together. Only a tree's mask can hide the padding between them."""
+        return (rows for rows, _ in batches(histories, self.size, pad=self.route == "trees", order=order))
 
-    def cells(self, rows: Sequence[int], tokens: Int[Tensor, "history pos"]) -> Iterator[Cell]:
+    def cells(self, histories: Sequence[Tokens], rows: Sequence[int]) -> Iterator[Cell]:
         """Cells that cover every future once for this batch of histories."""
         source, past = self.source, None
+        tokens, real = padded([histories[row] for row in rows]), real_tokens(histories, rows)
         if self.route in ("trees", "cache"):
             assert isinstance(source, Transformer)
             first = CachedPass(source.host, tokens)
             own = source.states(tokens, **first.options)
-            past = first.extended()
+            past = Past(first.extended().layers, real.to(source.host.device))
         elif self.empty:
             own = source.states(tokens)
         if self.empty:
-            yield Cell(rows, self.empty, own[:, :, -1:].expand(-1, -1, len(self.empty), -1))
+            last = own[:, torch.arange(len(rows)), real.sum(1) - 1, None]
+            yield Cell(rows, self.empty, last.expand(-1, -1, len(self.empty), -1))
 
-        for number, group in enumerate(self.groups):
+        for group in self._groups(len(rows)):
+            mask = group[0].visible if self.route == "trees" else None
             # A cached token is not computed again, but it is copied.
             cost = len(group[0].tokens) + (tokens.shape[1] // 8 if past else tokens.shape[1])
             n_packs = max(1, min(len(group), self.size // cost))
@@ -86,12 +85,17 @@ class Grid:
                 some = slice(start, start + n_rows)
                 for first_pack in range(0, len(group), n_packs):
                     packs = group[first_pack : first_pack + n_packs]
-                    mask = self.masks[number] if self.masks else None
                     states = self._run(tokens[some], past.select(some) if past else None, packs, mask)
                     which = [n for n, one in enumerate(packs) for _ in one.futures]
                     columns = [column for one in packs for column in one.columns]
                     futures = [future for one in packs for future in one.futures]
                     yield Cell(rows[some], futures, states.unflatten(1, (-1, len(packs)))[:, :, which, columns])
+
+    def _groups(self, n_histories: int) -> Iterable[list[Pack]]:
+        """Packs that can share a batch."""
+        if self.route != "trees":
+            return self._by_length.values()
+        return self._trees[0 if n_histories * TREE_TOKENS[0] >= 2 * TREE_TOKENS[-1] else -1]
 
     def _run(
         self, histories: Int[Tensor, "history pos"], past: Past | None, packs: list[Pack], mask: Tensor | None

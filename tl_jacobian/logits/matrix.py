@@ -92,11 +92,12 @@ class LogitMatrix(Savable):
         return pd.DataFrame({"rank": chosen, "kl": kl, "baseline": baseline, "bound": bound})
 
     def persistence(
-        self, fractions: Sequence[float] = (0.125, 0.25, 0.5, 1.0), *, energy: float = 0.95, seed: int = 0
+        self, fractions: Sequence[float] = (0.125, 0.25, 0.5, 1.0), *, energy: float = 0.999, seed: int = 0
     ) -> pd.DataFrame:
         """Spectra of nested random samples of the histories and futures, scaled by √(rows · columns).
 
         There is a row for each sample and rank. `rank_needed` is the rank that keeps `energy` of the sample.
+        The default is high because on real models the first value, which is nearly the mean row, holds about 99%.
         """
         self._check_rows_are_comparable("persistence")
         generator = torch.Generator().manual_seed(seed)

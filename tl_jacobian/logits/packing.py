@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 
 import torch
 from jaxtyping import Bool
@@ -21,6 +22,7 @@ class Pack:
     futures: list[int] = field(default_factory=list)
     columns: list[int] = field(default_factory=list)
 
+    @cached_property
     def visible(self) -> Bool[Tensor, "pos pos"]:
         """Each token sees itself and its ancestors."""
         visible = torch.eye(len(self.tokens), dtype=torch.bool)

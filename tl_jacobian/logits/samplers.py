@@ -60,7 +60,7 @@ def sample_from_corpus(
     """`n` snippets of the text, with lengths drawn between the two counts of `characters`.
 
     A snippet starts at a word and lies within one passage. Histories get BOS as any prompt does. `futures` do
-    not, and keep the space before their first word.
+    not, and keep the space before their first word. Snippets share a start only if the corpus is running out.
     """
     source = open_source(model)
     n = check_int("n", n, 1)
@@ -75,16 +75,19 @@ def sample_from_corpus(
             f"no passage of the corpus has {shortest} characters. Pass the text itself, or lower characters=."
         )
     generator = torch.Generator().manual_seed(seed)
-    places = torch.rand(n, generator=generator, dtype=torch.float64) * room.sum()
+    places = torch.rand(4 * n, generator=generator, dtype=torch.float64) * room.sum()
     numbers = torch.searchsorted(room.cumsum(0), places, right=True)
     offsets = (places - (room.cumsum(0) - room)[numbers]).long()
-    lengths = torch.randint(shortest, longest + 1, (n,), generator=generator)
-    snippets = []
-    for number, offset, length in zip(numbers.tolist(), offsets.tolist(), lengths.tolist()):
+    starts = []
+    for number, offset in zip(numbers.tolist(), offsets.tolist()):
         text, earliest = passages[number], max(0, offset - 30)
         space = text.rfind(" ", earliest, offset + 1)
         start = space + (not futures) if 0 <= space < len(text) - shortest else offset if earliest else 0
-        snippet = text[start : start + length]
+        starts.append((number, start))
+    lengths = torch.randint(shortest, longest + 1, (n,), generator=generator)
+    snippets = []
+    for (number, start), length in zip([*dict.fromkeys(starts), *starts], lengths.tolist()):
+        snippet = passages[number][start : start + length]
         snippets.append(snippet.rstrip() or snippet)  # A trailing space would become a token of its own.
     return [list(tokens) for tokens in read_prompts(source, snippets, noun="snippet", continuation=futures)]
 

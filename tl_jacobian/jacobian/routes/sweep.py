@@ -9,7 +9,7 @@ import torch
 from tl_jacobian.core.checks import check_choice
 from tl_jacobian.host.hooks import Tap
 from tl_jacobian.host.model import Host
-from tl_jacobian.host.prompts import Tokens, batches, longest_first, resolve_position
+from tl_jacobian.host.prompts import Tokens, batches, longest_first, real_tokens, resolve_position
 from tl_jacobian.jacobian.routes.router import Batch, Derivative, Router
 
 
@@ -51,7 +51,7 @@ class Sweep:
             size = min(size, max(1, 2**14 // host.d_model))
         for rows, tokens in batches(self.prompts, size, pad=host.hooks.portable, order=order):
             columns = torch.tensor([self.columns[row] for row in rows])
-            real = torch.arange(tokens.shape[1]) < torch.tensor([len(self.prompts[row]) for row in rows])[:, None]
+            real = real_tokens(self.prompts, rows)
             if self.context == "full":
                 yield router.run(Batch(rows, tokens, real), columns), len(rows)
                 continue
