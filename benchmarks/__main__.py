@@ -34,5 +34,5 @@ if __name__ == "__main__":
     bench = Bench(arguments.model, arguments.prose, arguments.small)
     print("| Work | Baseline | Ours | Theirs | Ours / theirs | Speed-up |")
     for name in arguments.suites or [name for name in SUITES if name not in SLOW]:
-        print(f"\n{name}, {arguments.model}", flush=True)
+        print(f"\n{name}", flush=True)
         SUITES[name](bench)

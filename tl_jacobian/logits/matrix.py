@@ -97,7 +97,7 @@ class LogitMatrix(Savable):
         """Spectra of nested random samples of the histories and futures, scaled by √(rows · columns).
 
         There is a row for each sample and rank. `rank_needed` is the rank that keeps `energy` of the sample.
-        The default is high because on real models the first value, which is nearly the mean row, holds about 99%.
+        The default is high because on real models the first value, which is nearly the mean row, holds over 95%.
         """
         self._check_rows_are_comparable("persistence")
         generator = torch.Generator().manual_seed(seed)
