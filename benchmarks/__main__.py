@@ -18,9 +18,8 @@ SUITES = {
     "llama": scale.llama,
     "imports": scale.imports,
     "bottleneck": findings.bottleneck,
-    "logit_rank": findings.logit_rank,
 }
-SLOW = ("square", "growth", "llama", "bottleneck", "logit_rank")
+SLOW = ("square", "growth", "llama", "bottleneck")
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)

@@ -43,8 +43,8 @@ demo.show(trace.plot_step(int(trace.to_frame()["tv_one_step"].argmax())), "toy_d
 # ## GPT-2
 #
 # A real model has no knee, but a power law. With an exponent above ½, the rank needed for a given relative
-# error does not grow with the sample. The histories have one length, because otherwise position alone gives
-# even an untrained model a steep spectrum.
+# error does not grow with the sample. The histories have one length, because with unequal ones even the
+# untrained model's spectrum is steep.
 
 # %%
 model = tj.load_model("gpt2")

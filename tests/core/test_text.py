@@ -2,7 +2,13 @@ import pytest
 
 import tl_jacobian as tj
 
-LINES = ["The cat sat, and waited.", "Привет, мир", "猫が座った\u2028そして", '"Yes," she said', "[1] is a reference"]
+LINES = [
+    "The cat sat, and waited.",
+    "Привет, мой café",
+    "猫が座った\u2028そして",
+    '"Yes," she said',
+    "[1] is a reference",
+]
 CLEAN = "\n".join(LINES)
 
 
@@ -13,6 +19,7 @@ CLEAN = "\n".join(LINES)
         "\ufeff" + CLEAN + "\n",
         CLEAN.replace("\n", "\r\n"),
         CLEAN.replace("\n", "\r"),
+        CLEAN.replace("é", "e\u0301"),
         "\n\n" + CLEAN.replace("\n", " \t\n \n"),
         CLEAN.replace("\n", "\n\ufeff"),
     ],

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import re
+import unicodedata
 from pathlib import Path
 
 from tl_jacobian.core.storage import PathLike
@@ -19,7 +20,7 @@ def read_prompts_file(path: PathLike) -> list[str]:
     if source.suffix.lower() in _STRUCTURED:
         raise ValueError(f"{source} is a {source.suffix[1:].upper()} file. {_FORMAT}")
     try:
-        text = source.read_text(encoding="utf-8-sig")
+        text = unicodedata.normalize("NFC", source.read_text(encoding="utf-8-sig"))
     except UnicodeDecodeError as error:
         raise ValueError(f"{source} is not UTF-8; it may be UTF-16 or a Windows code page. {_FORMAT}") from error
     if "\0" in text:
