@@ -2,7 +2,7 @@
 
 import argparse
 
-from benchmarks import factors, findings, jacobians, logits, scale, spectra, steering
+from benchmarks import factors, findings, jacobians, logits, results, scale, spectra, steering
 from benchmarks.harness import Bench
 
 SUITES = {
@@ -14,6 +14,7 @@ SUITES = {
     "factors": factors.run,
     "probes": factors.probes,
     "steering": steering.run,
+    "results": results.run,
     "growth": scale.growth,
     "llama": scale.llama,
     "imports": scale.imports,

@@ -1,4 +1,6 @@
 import functools
+import gc
+import importlib
 
 import matplotlib.pyplot
 import pytest
@@ -9,6 +11,12 @@ from tests.support import models
 
 matplotlib.use("Agg")
 torch.set_num_threads(1)  # Tiny tensors are fastest on one thread, and the tests run in several processes.
+
+
+def pytest_collection_finish():
+    """Spare the garbage collector the libraries' millions of objects."""
+    importlib.import_module("transformer_lens")
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)

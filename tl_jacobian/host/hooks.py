@@ -145,7 +145,7 @@ class ActiveHooks:
 
 def _users_callable(function: Any) -> Any:
     """Look through TransformerLens's wrappers for the user's callable. If in doubt, it is None."""
-    while inspect.isfunction(function) and function.__module__.startswith("transformer_lens"):
+    while inspect.isfunction(function) and str(function.__module__).startswith("transformer_lens"):
         inside = {**inspect.getclosurevars(function).nonlocals}
         inside.update({name: p.default for name, p in inspect.signature(function).parameters.items()})
         function = inside.get("_fn", inside.get("hook"))
