@@ -1,8 +1,7 @@
 """The results that docs/jacobians.md sets beside the paper's."""
 
 import tl_jacobian as tj
-
-QUIET = {"progress": False}
+from benchmarks.harness import QUIET
 
 
 def bottleneck(bench):

@@ -10,6 +10,8 @@ import torch
 import tl_jacobian as tj
 from tl_jacobian.host.loading import quiet_host
 
+QUIET = {"progress": False}
+
 
 def seconds(call):
     began = time.perf_counter()

@@ -4,9 +4,7 @@ import torch
 import torch.nn.functional as F
 
 import tl_jacobian as tj
-from benchmarks.harness import best, compare, forward, report, seconds
-
-QUIET = {"progress": False}
+from benchmarks.harness import QUIET, best, compare, forward, report, seconds
 
 
 def run(bench):

@@ -5,9 +5,7 @@ from time import perf_counter
 import torch
 
 import tl_jacobian as tj
-from benchmarks.harness import best, compare, forward, report, seconds
-
-QUIET = {"progress": False}
+from benchmarks.harness import QUIET, best, compare, forward, report, seconds
 
 
 @torch.no_grad()

@@ -6,9 +6,7 @@ from pathlib import Path
 import torch
 
 import tl_jacobian as tj
-from benchmarks.harness import compare
-
-QUIET = {"progress": False}
+from benchmarks.harness import QUIET, compare
 
 
 def run(bench):

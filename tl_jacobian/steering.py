@@ -43,7 +43,7 @@ def ablate(
     """Remove the component of x in the subspace. A tensor stands for the span of its rows."""
     span, site = read_subspace(subspace, at)
     chosen = read_positions(positions)
-    removes = None if chosen else (span.basis,)
+    removes = None if chosen else (span,)
     return [(site, EditHook("ablate", site, len(span.basis), lambda x: -span.project(x), chosen, removes))]
 
 
@@ -82,7 +82,7 @@ def clamp(
         matched = donor.take_along_dim((index * covered)[..., None], 1)
         return span.project(matched - x) * covered[..., None]
 
-    removes = (span.basis,) if is_constant and not chosen else None
+    removes = (span,) if is_constant and not chosen else None
     per_row = target.ndim == 3 and len(target) > 1
     return [(site, EditHook("clamp", site, len(span.basis), change, chosen, removes, per_row))]
 
@@ -96,7 +96,7 @@ class EditHook:
     width: int
     change: Callable[[Tensor], Tensor]
     positions: tuple[int, ...] | None
-    removes: tuple[Float[Tensor, "d k"], ...] | None = None
+    removes: tuple[Subspace, ...] | None = None
     per_row: bool = False
 
     @property

@@ -11,6 +11,8 @@ from typing import Any
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
+from tl_jacobian.core.subspace import Subspace
+
 Edit = Callable[[Tensor], Tensor | None]
 
 _REGISTRIES = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
@@ -71,7 +73,7 @@ class _Hook:
     registry: str
     key: int
     portable: bool
-    removes: tuple[Tensor, ...] | None
+    removes: tuple[Subspace, ...] | None
 
 
 class ActiveHooks:
@@ -81,7 +83,7 @@ class ActiveHooks:
     keeps no state, and does the same to a token whatever the batch, padding or cache. Any other hook may
     index positions or count its calls, so it is shown only whole, unpadded prompts, or its effect is checked.
 
-    A hook may also state its derivative: `removes` lists orthonormal bases that it projects out of every token.
+    A hook may also state its derivative: `removes` lists the subspaces that it projects out of every token.
     """
 
     def __init__(self, modules: Mapping[nn.Module, str]) -> None:
@@ -114,12 +116,12 @@ class ActiveHooks:
     def portable_on(self, module: nn.Module) -> bool:
         return all(hook.portable for hook in self._hooks if hook.module is module)
 
-    def removed_at(self, module: nn.Module) -> tuple[Tensor, ...] | None:
-        """The bases that its hooks project out, in order, or None unless they all state their derivative."""
+    def removed_at(self, module: nn.Module) -> tuple[Subspace, ...] | None:
+        """The subspaces that its hooks project out, in order, or None unless they all state their derivative."""
         stated = [hook.removes for hook in self._hooks if hook.module is module]
-        if any(bases is None for bases in stated):
+        if any(subspaces is None for subspaces in stated):
             return None
-        return tuple(basis for bases in stated for basis in bases or ())
+        return tuple(subspace for subspaces in stated for subspace in subspaces or ())
 
     def edits_output_only(self, module: nn.Module) -> bool:
         """Whether all that its hooks can do is to change a hook point's activation."""

@@ -16,6 +16,7 @@ from torch import Tensor, nn
 
 from tl_jacobian.core.checks import check_int, free_memory
 from tl_jacobian.core.provenance import Provenance
+from tl_jacobian.core.subspace import Subspace
 from tl_jacobian.host.hooks import ActiveHooks, Edit, Tap, attached, replaced, switched
 from tl_jacobian.host.sites import resid_site, site_layer
 
@@ -120,10 +121,10 @@ class Host:
     def stream(self, layer: int) -> nn.Module:
         return self.point(resid_site(layer, self.n_layers))
 
-    def removed_after(self, layer: int) -> dict[nn.Module, tuple[Float[Tensor, "d_model k"], ...]]:
+    def removed_after(self, layer: int) -> dict[nn.Module, tuple[Subspace, ...]]:
         """The hook points between this block and the next whose hooks state what they project out, in order."""
         points = (self.point(f"blocks.{layer}.hook_resid_post"), self.stream(layer + 1))
-        return {point: bases for point in points if (bases := self.hooks.removed_at(point))}
+        return {point: removed for point in points if (removed := self.hooks.removed_at(point))}
 
     def hooked_layers(self) -> dict[nn.Module, set[int]]:
         """The layers that each hooked module can affect. A hook between two blocks belongs to the earlier."""

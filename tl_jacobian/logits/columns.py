@@ -43,8 +43,8 @@ def top_tokens(
     grid = Grid(source, futures, max(map(len, histories)), memory)
     best = torch.full((len(futures), count), -torch.inf, dtype=source.dtype)
     ids = torch.arange(count).repeat(len(futures), 1)
-    for rows in grid.batches(histories):
-        for cell in grid.cells(histories, rows):
+    for rows, tokens in grid.batches(histories):
+        for cell in grid.cells(histories, rows, tokens):
             step = max(1, LOGITS_AT_ONCE // (len(cell.histories) * source.d_vocab))
             for some, states in zip(torch.tensor(cell.futures).split(step), cell.states[0].split(step, 1)):
                 # A token outside the running top can enter it only through a new entry, so the top suffices.

@@ -79,9 +79,9 @@ def logit_matrix(
         values = torch.zeros(shape, dtype=source.dtype)
 
         def work(order: Sequence[int], tick: Callable[[int], Any]) -> Iterator[int]:
-            for batch in grid.batches(rows, order):
+            for batch, tokens in grid.batches(rows, order):
                 cells = 0
-                for cell in grid.cells(rows, batch):
+                for cell in grid.cells(rows, batch, tokens):
                     block = entries(cell).cpu()
                     if not block.isfinite().all():
                         _, row, future, _ = (~block.isfinite()).nonzero()[0].tolist()

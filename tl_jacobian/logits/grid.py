@@ -11,7 +11,7 @@ from jaxtyping import Float, Int
 from torch import Tensor
 
 from tl_jacobian.host.cache import CachedPass, Past
-from tl_jacobian.host.prompts import Tokens, batches, padded, real_tokens
+from tl_jacobian.host.prompts import Tokens, batches, real_tokens
 from tl_jacobian.logits.packing import Pack, pack
 from tl_jacobian.logits.sources import Source, States, Transformer
 
@@ -56,14 +56,18 @@ class Grid:
         for one in packs:
             self._by_length[len(one.tokens)].append(one)
 
-    def batches(self, histories: Sequence[Tokens], order: Sequence[int] | None = None) -> Iterator[list[int]]:
-        """Indices of histories that can run together. Only a tree's mask can hide the padding between them."""
-        return (rows for rows, _ in batches(histories, self.size, pad=self.route == "trees", order=order))
+    def batches(
+        self, histories: Sequence[Tokens], order: Sequence[int] | None = None
+    ) -> Iterator[tuple[list[int], Int[Tensor, "history pos"]]]:
+        """Histories that can run together. Only a tree's mask can hide the padding between them."""
+        return batches(histories, self.size, pad=self.route == "trees", order=order)
 
-    def cells(self, histories: Sequence[Tokens], rows: Sequence[int]) -> Iterator[Cell]:
+    def cells(
+        self, histories: Sequence[Tokens], rows: Sequence[int], tokens: Int[Tensor, "history pos"]
+    ) -> Iterator[Cell]:
         """Cells that cover every future once for this batch of histories."""
         source, past = self.source, None
-        tokens, real = padded([histories[row] for row in rows]), real_tokens(histories, rows)
+        real = real_tokens(histories, rows)
         if self.route in ("trees", "cache"):
             assert isinstance(source, Transformer)
             first = CachedPass(source.host, tokens)

@@ -9,6 +9,7 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
+from tl_jacobian.core.subspace import Subspace
 from tl_jacobian.host.blocks import Block, Branch, Linear, Mlp
 from tl_jacobian.jacobian.routes.algebra import BlockMap, BranchMap, Path, Vectors
 from tl_jacobian.jacobian.routes.factors import Dense, Diagonal, Factor, Outer, tiles
@@ -21,7 +22,7 @@ class ClosedForm:
 
     blocks: Sequence[Block]
     readings: Sequence[Sequence[Reading]]  # By block, then by branch.
-    removed: Sequence[Sequence[Float[Tensor, "d_model k"]]]  # The bases that hooks project out after each block.
+    removed: Sequence[Sequence[Subspace]]  # What hooks project out after each block.
 
     @staticmethod
     def join(parts: Sequence[ClosedForm]) -> ClosedForm:
@@ -36,7 +37,7 @@ class ClosedForm:
     def layout(self) -> Hashable:
         """Which factors there are, since a lone token has fewer, and which projections."""
         names = (name for block in self.readings for reading in block for name in reading)
-        return *names, *(id(basis) for bases in self.removed for basis in bases)
+        return *names, *map(tuple, self.removed)
 
     @property
     def n_prompts(self) -> int:
@@ -87,9 +88,9 @@ class ClosedForm:
         return [tensor for block in self.readings for reading in block for tensor in reading.values()]
 
 
-def _without(x: Float[Tensor, "... d_model"], bases: Sequence[Float[Tensor, "d_model k"]]) -> Tensor:
-    for basis in bases:
-        x = x - (x @ basis.to(x)) @ basis.to(x).T
+def _without(x: Float[Tensor, "... d_model"], subspaces: Sequence[Subspace]) -> Tensor:
+    for subspace in subspaces:
+        x = x - subspace.project(x)
     return x
 
 

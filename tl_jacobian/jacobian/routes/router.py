@@ -118,7 +118,7 @@ class Router:
         for span in self.spans:
             closed, stated = None, [self.host.removed_after(layer) for layer in span]
             if span in self.described and all(layer in observer.readings for layer in span):
-                removed = [[basis for bases in points.values() for basis in bases] for points in stated]
+                removed = [[one for subspaces in points.values() for one in subspaces] for points in stated]
                 closed = ClosedForm(self.described[span], [observer.readings[layer] for layer in span], removed)
             if span not in observer.outputs:
                 assert closed
