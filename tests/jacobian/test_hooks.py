@@ -86,6 +86,12 @@ def test_projections_between_blocks_keep_the_closed_form(model):
     assert error(top.spectrum.values, whole.spectrum.values[:2]) < 1e-4
 
 
+def test_a_recorder_opened_under_a_projection_keeps_the_closed_form(model):
+    with model.hooks(fwd_hooks=HOOKS["ablate"]), tj.record_jacobians(model) as recorder:
+        model(torch.tensor(PROMPTS[:1]))
+    assert recorder.result().provenance.route == "closed_form"
+
+
 def test_a_recorder_keeps_passes_under_different_projections_apart(model):
     lists = [[], *(tj.ablate(models.vector(seed=seed), at="blocks.2.hook_resid_pre") for seed in (1, 2))]
     expected = []

@@ -33,6 +33,7 @@ class JacobianRecorder:
         self._versions = host.weight_versions()
         self.n_prompts = 0
         with host.measuring(), host.hooks.muted():
+            host.find_hooks()  # Muted, they project nothing out.
             self._router = Router(host, spans, method)
             self._totals = Totals(host, spans, host.budget(memory))
             self._provenance = jacobian_provenance(host, 0, layers, position, "full")
