@@ -20,8 +20,9 @@ from tl_jacobian.core.subspace import Subspace
 from tl_jacobian.core.table import Table
 from tl_jacobian.experiments.edits import Change, EditSite, kl_divergence
 from tl_jacobian.host.activations import read_activations
+from tl_jacobian.host.batching import Batcher, real_tokens
 from tl_jacobian.host.model import Host
-from tl_jacobian.host.prompts import Prompts, batches, read_prompts, real_tokens
+from tl_jacobian.host.prompts import Prompts, read_prompts
 from tl_jacobian.steering import read_subspace
 
 if TYPE_CHECKING:
@@ -98,7 +99,7 @@ def ablate_channel(
         editor = EditSite(host, site, len(span.basis), None, last_only=False)
         totals = torch.zeros(len(changes), 2, dtype=torch.float64)
         with progress_bar(len(tokens) * len(changes), "Ablating", "pass", progress) as bar:
-            for rows, batch in batches(tokens, editor.batch_tokens, pad=host.hooks.portable):
+            for rows, batch in Batcher(host, tokens).batches(editor.batch_tokens):
                 batch = batch.to(host.device)
                 real = real_tokens(tokens, rows)
                 for number, logits in enumerate(editor.each(editor.prepare(batch), changes)):

@@ -19,8 +19,9 @@ from tl_jacobian.core.subspace import Subspace
 from tl_jacobian.core.table import Table
 from tl_jacobian.experiments.edits import EditSite, kl_divergence
 from tl_jacobian.host.activations import read_all
+from tl_jacobian.host.batching import Batcher
 from tl_jacobian.host.model import Host
-from tl_jacobian.host.prompts import Prompts, batches, read_prompts, resolve_position
+from tl_jacobian.host.prompts import Prompts, read_prompts, resolve_position
 from tl_jacobian.logits.columns import centred
 from tl_jacobian.steering import Positions, read_direction, read_positions
 
@@ -113,7 +114,7 @@ def steering_response(
         slopes = torch.empty(len(tokens), host.d_vocab, dtype=host.work_dtype)
         totals = torch.zeros(len(sweep), 4, dtype=torch.float64)
         with progress_bar(len(tokens), "Steering", "prompt", progress) as bar:
-            for rows, batch in batches(tokens, editor.batch_tokens // 2, pad=False):
+            for rows, batch in Batcher(host, tokens).batches(editor.batch_tokens // 2, pad=False):
                 prepared = editor.prepare(batch)
                 with torch.enable_grad():
                     zero = vector.new_zeros(1, requires_grad=True)

@@ -9,8 +9,9 @@ from jaxtyping import Bool, Float
 from torch import Tensor
 
 from tl_jacobian.core.runs import progress_bar
+from tl_jacobian.host.batching import batches, real_tokens
 from tl_jacobian.host.model import Host
-from tl_jacobian.host.prompts import Tokens, batches, real_tokens
+from tl_jacobian.host.prompts import Tokens
 
 
 def read_activations(

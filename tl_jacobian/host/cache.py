@@ -12,6 +12,7 @@ from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
 from tl_jacobian.host.hooks import Tap
+from tl_jacobian.host.layout import Layout
 from tl_jacobian.host.model import Host
 
 
@@ -68,7 +69,10 @@ class CachedPass:
         self.host = host
         new = torch.ones(tokens.shape, dtype=torch.bool, device=host.device)
         self.real = new if past is None else torch.cat([past.real, new], 1)
-        self.options: dict[str, Any] = {}
+        offset = torch.zeros(len(tokens), 1, dtype=torch.long) if past is None else past.real.sum(1, keepdim=True).cpu()
+        positions = offset + (torch.arange(tokens.shape[1]) if visible is None else visible.sum(-1) - 1)
+        layout = Layout(positions, positions.amax(1) + 1, 0 if past is None else past.width)
+        self.options: dict[str, Any] = {"layout": layout}
         if host.is_bridge:
             self._cache = self.options["past_key_values"] = _bridge_cache(past)
         else:

@@ -2,12 +2,15 @@
 
 A TransformerLens hook is given an activation and nothing else. To mean the same position with and without
 padding or a KV cache, it needs the pass's mask and offset, so they are read from the host's call frames.
+Our own passes state theirs.
 """
 
 from __future__ import annotations
 
 import inspect
-import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,8 +18,8 @@ import torch
 from jaxtyping import Bool, Int
 from torch import Tensor
 
-from tl_jacobian.host.model import Host, host_class
 from tl_jacobian.host.sites import precedes_cache
+from tl_jacobian.host.versions import host_class
 
 
 @dataclass(frozen=True)
@@ -31,16 +34,36 @@ class Layout:
     past: int = 0
     tokens: Int[Tensor, "batch pos"] | None = None
 
+    @classmethod
+    def whole(cls, batch: int, width: int) -> Layout:
+        """Every token is real, and part of its prompt."""
+        return cls(torch.arange(width).expand(batch, -1), torch.full((batch,), width))
+
     def select(self, position: int) -> Bool[Tensor, "batch pos"]:
         wanted = self.lengths[:, None] + position if position < 0 else position
         return (self.positions == wanted) & (self.positions >= 0)
 
 
+OWN_LAYOUT: ContextVar[Layout | None] = ContextVar("own_layout", default=None)
+
+
+@contextmanager
+def own_pass(layout: Layout) -> Iterator[None]:
+    """Mark the pass that runs inside as ours, and tell the hooks its layout."""
+    token = OWN_LAYOUT.set(layout)
+    try:
+        yield
+    finally:
+        OWN_LAYOUT.reset(token)
+
+
 def current_layout(site: str, batch: int, width: int, *, from_end: bool) -> Layout:
     """The layout of the pass that is now at `site`. `from_end` says that the prompts' ends matter."""
+    if (own := OWN_LAYOUT.get()) is not None:
+        return own
     call, prompt_width = _host_frames()
     if not call:
-        return Layout(torch.arange(width).expand(batch, -1), torch.full((batch,), width))
+        return Layout.whole(batch, width)
     tokens = call.get("input_ids", call.get("tokens"))
     if not isinstance(tokens, Tensor) or tokens.is_floating_point() or tokens.shape != (batch, width):
         tokens = None
@@ -69,8 +92,6 @@ def _host_frames() -> tuple[dict[str, Any], int | None]:
     call: dict[str, Any] = {}
     frame = inspect.currentframe()
     while frame is not None:
-        if call and frame.f_code is Host.forward.__code__:
-            return call, sys.maxsize  # Our own pass, in which every token is part of the prompt.
         name = frame.f_code.co_name
         wanted = "generate" in name if call else name == "forward"
         if wanted and frame.f_globals.get("__name__", "").startswith("transformer_lens"):

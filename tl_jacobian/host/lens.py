@@ -5,7 +5,7 @@ from __future__ import annotations
 import importlib
 from typing import Any
 
-from tl_jacobian.host.model import host_version
+from tl_jacobian.host.versions import host_version
 
 
 def jacobian_lens_class() -> Any:

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from tl_jacobian.host.model import has_bridge
+from tl_jacobian.host.versions import has_bridge
 
 
 def load_model(name: str, *, device: str | None = None, dtype: torch.dtype = torch.float32) -> Any:

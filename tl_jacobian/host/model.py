@@ -6,8 +6,7 @@ import difflib
 import hashlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, suppress
-from functools import cache, cached_property, partial
-from importlib.metadata import version
+from functools import cached_property, partial
 from typing import Any
 
 import torch
@@ -18,27 +17,13 @@ from tl_jacobian.core.checks import check_int, free_memory
 from tl_jacobian.core.provenance import Provenance
 from tl_jacobian.core.subspace import Subspace
 from tl_jacobian.host.hooks import ActiveHooks, Edit, Tap, attached, replaced, switched
+from tl_jacobian.host.layout import Layout, own_pass
 from tl_jacobian.host.sites import resid_site, site_layer
+from tl_jacobian.host.versions import has_bridge, host_class, host_version
 
 
 class StopPass(Exception):
     """Raised from a hook to end a forward pass that has given all that is needed."""
-
-
-@cache
-def host_version() -> str:
-    return version("transformer-lens")
-
-
-def has_bridge() -> bool:
-    """Whether the installed TransformerLens has a bridge that we support."""
-    return int(host_version().split(".")[0]) >= 4
-
-
-def host_class(value: Any) -> str | None:
-    """Which of the two model classes `value` is an instance of. Each host lacks the other's class."""
-    names = {cls.__name__ for cls in type(value).__mro__}
-    return next(iter(names & {"TransformerBridge", "HookedTransformer"}), None)
 
 
 class Host:
@@ -172,7 +157,9 @@ class Host:
         """Counters that change when a weight is updated in place."""
         return [parameter._version for parameter in self.model.parameters()]
 
-    def forward(self, tokens: Int[Tensor, "batch pos"], **options: Any) -> Float[Tensor, "batch pos vocab"]:
+    def forward(
+        self, tokens: Int[Tensor, "batch pos"], layout: Layout | None = None, **options: Any
+    ) -> Float[Tensor, "batch pos vocab"]:
         """The model's logits. Every token counts as real, so any padding must be on the right."""
         tokens = tokens.to(self.device)
         if not self.is_bridge:  # Without a mask, HookedTransformer can take BOS and EOS for padding.
@@ -180,7 +167,7 @@ class Host:
         elif "past_key_values" not in options:
             options["use_cache"] = False
         # Through the class, so that a recorder on this model does not count our passes as the user's.
-        with replaced(self._fused_gelus):
+        with replaced(self._fused_gelus), own_pass(layout or Layout.whole(*tokens.shape)):
             return type(self.model).forward(self.model, tokens, **options)
 
     @cached_property

@@ -1,12 +1,10 @@
-"""Turning what users pass as prompts into checked token ids, and those into batches."""
+"""Turning what users pass as prompts into checked token ids."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any, Protocol
 
-import torch
-from jaxtyping import Bool, Int
 from torch import Tensor
 
 from tl_jacobian.core.checks import check_int
@@ -107,39 +105,3 @@ def resolve_position(prompts: Sequence[Tokens], position: int) -> list[int]:
                 f"Pass a position between {-len(prompt)} and {len(prompt) - 1}, or drop the prompt."
             )
     return [position % len(prompt) for prompt in prompts]
-
-
-def longest_first(prompts: Sequence[Tokens]) -> list[int]:
-    return sorted(range(len(prompts)), key=lambda index: -len(prompts[index]))
-
-
-def batches(
-    prompts: Sequence[Tokens], max_tokens: int, *, pad: bool, order: Sequence[int] | None = None
-) -> Iterator[tuple[list[int], Int[Tensor, "batch pos"]]]:
-    """Indices and right-padded tokens for each batch, in an `order` that is longest first.
-
-    A causal model never looks to the right, so this padding needs no mask. Without `pad` there is none.
-    """
-    rows: list[int] = []
-    padding = 0
-    for index in longest_first(prompts) if order is None else order:
-        width = len(prompts[rows[0]]) if rows else len(prompts[index])
-        padding += width - len(prompts[index])
-        # One more pass costs about as much as 32 more tokens.
-        if rows and ((len(rows) + 1) * width > max_tokens or padding > (32 if pad else 0)):
-            yield rows, padded([prompts[row] for row in rows])
-            rows, padding = [], 0
-        rows.append(index)
-    if rows:
-        yield rows, padded([prompts[row] for row in rows])
-
-
-def real_tokens(prompts: Sequence[Tokens], rows: Sequence[int]) -> Bool[Tensor, "batch pos"]:
-    """Which entries of the batch of these rows are not padding."""
-    lengths = torch.tensor([len(prompts[row]) for row in rows])
-    return torch.arange(int(lengths.max())) < lengths[:, None]
-
-
-def padded(prompts: Sequence[Tokens]) -> Int[Tensor, "batch pos"]:
-    width = max(map(len, prompts))
-    return torch.tensor([[*p, *p[-1:] * (width - len(p))] for p in prompts], dtype=torch.long)

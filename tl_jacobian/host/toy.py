@@ -7,7 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tl_jacobian.host.model import Host, has_bridge
+from tl_jacobian.host.model import Host
+from tl_jacobian.host.versions import has_bridge
 
 SIZES = ("n_layers", "d_model", "n_heads", "d_head", "d_mlp", "n_ctx", "d_vocab")
 _SETTINGS = {"act_fn": "relu", "normalization_type": "LN", "positional_embedding_type": "standard"}

@@ -13,7 +13,8 @@ from torch import Tensor
 from tl_jacobian.core.checks import check_choice, check_fits
 from tl_jacobian.core.runs import Run, digest
 from tl_jacobian.core.storage import PathLike
-from tl_jacobian.host.prompts import Prompts, Tokens, longest_first, read_prompts
+from tl_jacobian.host.batching import longest_first
+from tl_jacobian.host.prompts import Prompts, Tokens, read_prompts
 from tl_jacobian.logits.columns import LOGITS_AT_ONCE, Entries, centred, read_columns, top_tokens
 from tl_jacobian.logits.grid import Grid
 from tl_jacobian.logits.matrix import LogitMatrix, row_factor

@@ -8,8 +8,9 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
+from tl_jacobian.host.batching import batches
 from tl_jacobian.host.cache import CachedPass, Past
-from tl_jacobian.host.prompts import Tokens, batches
+from tl_jacobian.host.prompts import Tokens
 from tl_jacobian.logits.sources import Source, Transformer
 
 

@@ -10,8 +10,9 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
+from tl_jacobian.host.batching import batches, real_tokens
 from tl_jacobian.host.cache import CachedPass, Past
-from tl_jacobian.host.prompts import Tokens, batches, real_tokens
+from tl_jacobian.host.prompts import Tokens
 from tl_jacobian.logits.packing import Pack, pack
 from tl_jacobian.logits.sources import Source, States, Transformer
 

@@ -19,9 +19,10 @@ from tl_jacobian.core.provenance import Provenance
 from tl_jacobian.core.runs import digest
 from tl_jacobian.host.cache import CacheSupport
 from tl_jacobian.host.hooks import switched
-from tl_jacobian.host.model import Host, host_class
+from tl_jacobian.host.model import Host
 from tl_jacobian.host.readout import Readout
 from tl_jacobian.host.sites import precedes_cache
+from tl_jacobian.host.versions import host_class
 
 States = Float[Tensor, "site batch pos width"]
 

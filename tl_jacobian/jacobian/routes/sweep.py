@@ -7,9 +7,10 @@ from collections.abc import Iterator, Sequence
 import torch
 
 from tl_jacobian.core.checks import check_choice
+from tl_jacobian.host.batching import batches, longest_first, real_tokens
 from tl_jacobian.host.hooks import Tap
 from tl_jacobian.host.model import Host
-from tl_jacobian.host.prompts import Tokens, batches, longest_first, real_tokens, resolve_position
+from tl_jacobian.host.prompts import Tokens, resolve_position
 from tl_jacobian.jacobian.routes.router import Batch, Derivative, Router
 
 

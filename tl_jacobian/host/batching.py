@@ -1,0 +1,58 @@
+"""Putting prompts into batches."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+
+import torch
+from jaxtyping import Bool, Int
+from torch import Tensor
+
+from tl_jacobian.host.model import Host
+from tl_jacobian.host.prompts import Tokens
+
+
+class Batcher:
+    """Batches in which each prompt gets the numbers that it would get alone."""
+
+    def __init__(self, host: Host, prompts: Sequence[Tokens]) -> None:
+        self.host, self.prompts = host, prompts
+
+    def batches(self, max_tokens: int, *, pad: bool = True) -> Iterator[tuple[list[int], Int[Tensor, "batch pos"]]]:
+        return batches(self.prompts, max_tokens, pad=pad and self.host.hooks.portable)
+
+
+def longest_first(prompts: Sequence[Tokens]) -> list[int]:
+    return sorted(range(len(prompts)), key=lambda index: -len(prompts[index]))
+
+
+def batches(
+    prompts: Sequence[Tokens], max_tokens: int, *, pad: bool, order: Sequence[int] | None = None
+) -> Iterator[tuple[list[int], Int[Tensor, "batch pos"]]]:
+    """Indices and right-padded tokens for each batch, in an `order` that is longest first.
+
+    A causal model never looks to the right, so this padding needs no mask. Without `pad` there is none.
+    """
+    rows: list[int] = []
+    padding = 0
+    for index in longest_first(prompts) if order is None else order:
+        width = len(prompts[rows[0]]) if rows else len(prompts[index])
+        padding += width - len(prompts[index])
+        # One more pass costs about as much as 32 more tokens.
+        if rows and ((len(rows) + 1) * width > max_tokens or padding > (32 if pad else 0)):
+            yield rows, padded([prompts[row] for row in rows])
+            rows, padding = [], 0
+        rows.append(index)
+    if rows:
+        yield rows, padded([prompts[row] for row in rows])
+
+
+def real_tokens(prompts: Sequence[Tokens], rows: Sequence[int]) -> Bool[Tensor, "batch pos"]:
+    """Which entries of the batch of these rows are not padding."""
+    lengths = torch.tensor([len(prompts[row]) for row in rows])
+    return torch.arange(int(lengths.max())) < lengths[:, None]
+
+
+def padded(prompts: Sequence[Tokens]) -> Int[Tensor, "batch pos"]:
+    width = max(map(len, prompts))
+    return torch.tensor([[*p, *p[-1:] * (width - len(p))] for p in prompts], dtype=torch.long)
