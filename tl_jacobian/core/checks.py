@@ -22,6 +22,11 @@ def check_int(name: str, value: Any, low: int | None = None, high: int | None = 
     return number
 
 
+def seeded(seed: int) -> torch.Generator:
+    """A CPU generator that starts from `seed`, which may be a NumPy integer."""
+    return torch.Generator().manual_seed(check_int("seed", seed, -(2**63), 2**64 - 1))
+
+
 def check_between(name: str, value: float, low: float, high: float) -> float:
     if not low <= value <= high:
         raise ValueError(f"{name} must be between {low:g} and {high:g}, but got {value!r}.")
