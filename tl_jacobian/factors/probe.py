@@ -16,9 +16,9 @@ from tl_jacobian.core import plotting
 from tl_jacobian.core.checks import check_between, real_tensor
 from tl_jacobian.core.moments import Moments
 from tl_jacobian.core.provenance import Provenance
+from tl_jacobian.core.regression import ridge_fits, squared_errors
 from tl_jacobian.core.storage import Savable
 from tl_jacobian.core.subspace import Subspace
-from tl_jacobian.factors.regression import ridge_fits, squared_errors
 from tl_jacobian.host.activations import read_activations
 from tl_jacobian.host.model import Host
 from tl_jacobian.host.prompts import Prompts, Tokens, read_prompts, resolve_position

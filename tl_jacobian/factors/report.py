@@ -13,11 +13,11 @@ from torch import Tensor
 from tl_jacobian.core.checks import check_int
 from tl_jacobian.core.moments import Moments
 from tl_jacobian.core.provenance import Provenance
+from tl_jacobian.core.regression import ridge_fits, squared_errors
 from tl_jacobian.core.spectrum import Spectrum
 from tl_jacobian.core.storage import Savable
 from tl_jacobian.core.subspace import Subspace, overlap_matrix
 from tl_jacobian.factors import plots
-from tl_jacobian.factors.regression import ridge_fits, squared_errors
 from tl_jacobian.factors.toy import sequence_length
 from tl_jacobian.host.activations import read_all
 from tl_jacobian.host.model import Host

@@ -12,6 +12,7 @@ from jaxtyping import Float, Int
 from torch import Tensor
 
 from tl_jacobian.core.checks import check_int
+from tl_jacobian.core.divergence import kl_divergence
 from tl_jacobian.core.provenance import Provenance
 from tl_jacobian.core.runs import progress_bar
 from tl_jacobian.core.storage import Savable
@@ -116,7 +117,7 @@ class LinearGenerator(Savable):
                     ("_one_step", one_step),
                     ("_short_context", short_context),
                 ):
-                    row[f"kl{suffix}"] = max(0.0, float((truth.exp() * (truth - guess)).sum()))
+                    row[f"kl{suffix}"] = max(0.0, float(kl_divergence(truth, guess)))
                     row[f"tv{suffix}"] = float((truth.exp() - guess.exp()).abs().sum() / 2)
                 rows.append(row)
                 shown = torch.stack([truth, extended, one_step]).exp()

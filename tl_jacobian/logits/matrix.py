@@ -13,6 +13,7 @@ from jaxtyping import Float, Int
 from torch import Tensor
 
 from tl_jacobian.core.checks import check_between, check_int
+from tl_jacobian.core.divergence import kl_divergence
 from tl_jacobian.core.provenance import Provenance
 from tl_jacobian.core.spectrum import Spectrum
 from tl_jacobian.core.storage import Savable
@@ -81,11 +82,10 @@ class LogitMatrix(Savable):
         for part in values.split(max(1, ENTRIES_AT_ONCE // values[:, 0].numel()), 1):
             block = part.double()
             truth = block.log_softmax(-1)
-            probabilities = truth.exp()
             coordinates = left[:, : max(chosen, default=0)].T @ block.flatten(1)
             for index, rank in enumerate([*chosen, None]):
                 guess = block.mean(0) if rank is None else (left[:, :rank] @ coordinates[:rank]).view_as(block)
-                totals[index] += (probabilities * (truth - guess.log_softmax(-1))).sum()
+                totals[index] += kl_divergence(truth, guess.log_softmax(-1)).sum()
         pairs = values.shape[0] * values.shape[1]
         *kl, baseline = (totals / pairs).clamp(min=0).tolist()
         bound = [float(singular[rank:].square().sum()) / (4 * pairs) for rank in chosen]
