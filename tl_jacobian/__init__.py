@@ -1,6 +1,7 @@
 """Exact Jacobians, logit rank and factor probes for TransformerLens models. See docs/api.md."""
 
 from tl_jacobian import worlds
+from tl_jacobian.core.fallback import SlowRouteWarning
 from tl_jacobian.core.merging import merge
 from tl_jacobian.core.provenance import Provenance
 from tl_jacobian.core.spectrum import Spectrum
@@ -17,10 +18,11 @@ from tl_jacobian.factors.report import FactorReport, probe_factors
 from tl_jacobian.factors.templates import factor_subspaces
 from tl_jacobian.factors.toy import load_toy, save_toy, toy_transformer
 from tl_jacobian.factors.training import train_on_world
+from tl_jacobian.host.hooks import portable
 from tl_jacobian.host.loading import load_model
 from tl_jacobian.host.twin import untrained_twin
+from tl_jacobian.jacobian.api import cumulative_jacobian, layer_jacobians
 from tl_jacobian.jacobian.compare import compare_stacks, convergence_curve
-from tl_jacobian.jacobian.compute import cumulative_jacobian, layer_jacobians
 from tl_jacobian.jacobian.cumulative import CumulativeJacobian
 from tl_jacobian.jacobian.recorder import record_jacobians
 from tl_jacobian.jacobian.stack import JacobianStack
@@ -44,6 +46,7 @@ __all__ = [
     "LowRankToy",
     "Probe",
     "Provenance",
+    "SlowRouteWarning",
     "Spectrum",
     "Subspace",
     "World",
@@ -65,6 +68,7 @@ __all__ = [
     "load_toy",
     "logit_matrix",
     "merge",
+    "portable",
     "probe_factors",
     "read_prompts_file",
     "record_jacobians",

@@ -18,7 +18,7 @@ import typer
 
 from tl_jacobian.core.text import read_prompts_file, sample_passages
 from tl_jacobian.host.loading import load_model, quiet_host
-from tl_jacobian.jacobian.compute import layer_jacobians
+from tl_jacobian.jacobian.api import layer_jacobians
 from tl_jacobian.jacobian.plots import rank_by_depth
 from tl_jacobian.jacobian.stack import JacobianStack
 from tl_jacobian.jacobian.surgery import schur_surgery

@@ -105,7 +105,7 @@ def test_a_checkpoint_from_another_run_is_refused_and_kept(model, run, tmp_path)
         steered(1.0, other=models.build("gpt2", seed=1))
     with pytest.raises(ValueError, match="prompts differ"):
         steered(1.0, prompts=PROMPTS[::-1])
-    with pytest.raises(ValueError, match=r"hooks differ|prompts differ"):
+    with pytest.raises(ValueError, match=r"what the hooks do|prompts differ"):
         steered(1.1)
     assert path.read_bytes() == saved
     tj.Spectrum([1.0]).save(path)

@@ -97,18 +97,6 @@ def test_half_precision_keeps_the_closed_form(name, dtype):
     assert error(stack.matrices, exact) < 16 * torch.finfo(dtype).eps
 
 
-@pytest.mark.parametrize("dtype", [torch.float64, torch.float32, torch.bfloat16, torch.float16])
-def test_the_check_catches_a_wrong_formula(dtype, monkeypatch):
-    from tl_jacobian.jacobian.routes import readings
-
-    right = readings._read_attention
-    monkeypatch.setattr(
-        readings, "_read_attention", lambda *args: {k: v for k, v in right(*args).items() if k != "query"}
-    )
-    with pytest.raises(ValueError, match="fails its check"):
-        tj.layer_jacobians(models.build("llama", dtype), RAGGED, method="closed_form")
-
-
 @pytest.mark.parametrize("name", ["gpt2", "gemma4", "mixtral"])
 def test_top_k_matches_the_full_decomposition_and_knows_that_it_is_truncated(name):
     model = models.build(name)
@@ -123,7 +111,7 @@ def test_top_k_matches_the_full_decomposition_and_knows_that_it_is_truncated(nam
 
 
 def test_top_k_keeps_going_on_a_flat_spectrum():
-    from tl_jacobian.jacobian.routes.top_k import top_singular
+    from tl_jacobian.jacobian.top_k import top_singular
 
     matrix = models.vector(200, 200)
     _, values, _ = top_singular(lambda y: y @ matrix, lambda x: x @ matrix.T, 200, 5, 0, 0.0)

@@ -91,7 +91,7 @@ def test_hooks_are_honoured(name, hooks, shares):
         matrix = tj.logit_matrix(model, HISTORIES, FUTURES, columns=6)
         assert error(matrix.values, expected_values(model, matrix)) < 1e-6
     assert error(matrix.values, expected_values(model, matrix)) > 1e-3
-    assert (matrix.provenance.route != "plain") == shares
+    assert (matrix.provenance.route != "alone") == shares
 
 
 def test_a_hook_on_the_unembedding_is_honoured(model):
@@ -106,7 +106,7 @@ def test_packs_spell_every_future(capacity, seed):
     futures = [tuple(t % 3 for t in future) for future in models.prompts(*[0, 1, 2, 3, 4] * 6, seed=seed)]
     packs = pack(futures, capacity)
     spelled = {
-        i: tuple(torch.tensor(p.tokens)[p.visible[c]].tolist()) for p in packs for i, c in zip(p.futures, p.columns)
+        i: tuple(torch.tensor(p.tokens)[p.visible[c]].tolist()) for p in packs for i, c in zip(p.futures, p.ends)
     }
     assert spelled == {i: future for i, future in enumerate(futures) if future}
     if capacity == 1000:

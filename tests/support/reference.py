@@ -1,5 +1,7 @@
 """Slow and obvious references, which share no code with the package."""
 
+import functools
+
 import torch
 
 
@@ -11,7 +13,8 @@ def error(found, expected):
 
 def stream_site(model, layer):
     last = model.cfg.n_layers
-    return f"blocks.{layer}.hook_resid_pre" if layer < last else f"blocks.{last - 1}.hook_resid_post"
+    before, after = ("resid_pre", "resid_post") if "blocks.0.hook_resid_pre" in model.hook_dict else ("in", "out")
+    return f"blocks.{layer}.hook_{before}" if layer < last else f"blocks.{last - 1}.hook_{after}"
 
 
 def run(model, prompt, **edits):
@@ -50,6 +53,41 @@ def mean_layers(model, prompts, **options):
     layers = range(model.cfg.n_layers)
     each = [torch.stack([jacobian(model, p, n, n + 1, **options) for n in layers]) for p in prompts]
     return torch.stack(each).mean(0)
+
+
+def layers_and_whole(model, prompt, position=-1):
+    """Each block's Jacobian and the end-to-end one, from one pass and a plain backward pass for each row."""
+    n, nudges = model.cfg.n_layers, {}
+
+    def nudge(layer, x):
+        nudges[layer] = torch.zeros_like(x, requires_grad=True)
+        return x + nudges[layer]
+
+    _, streams = run(model, prompt, **{f"at{layer}": functools.partial(nudge, layer) for layer in range(n)})
+
+    def rows(layer, inputs):
+        outputs = streams[layer][0, position].flatten()
+        each = [torch.autograd.grad(y, [nudges[i] for i in inputs], retain_graph=True) for y in outputs]
+        return [torch.stack([x[0, position].flatten() for x in gradients]) for gradients in zip(*each)]
+
+    last, whole = rows(n, [n - 1, 0])
+    return torch.stack([*(rows(layer + 1, [layer])[0] for layer in range(n - 1)), last]), whole
+
+
+def means(model, prompts, position=-1):
+    """The mean of each block's Jacobian, and of the end-to-end one."""
+    layers, whole = zip(*(layers_and_whole(model, prompt, position) for prompt in prompts))
+    return torch.stack(layers).mean(0), torch.stack(whole).mean(0)
+
+
+def head_effect(model, direction):
+    """The centred logits that a direction gives as the whole final stream, less any that its opposite shares."""
+    cap = max(0.0, model.cfg.output_logits_soft_cap or 0.0)
+    with torch.no_grad():
+        put = [{f"at{model.cfg.n_layers}": lambda x, s=s: s * direction.to(x).expand_as(x)} for s in (100, -100)]
+        ahead, behind = (run(model, [5], **edit)[0][0].double() for edit in put)
+    effect = (ahead / cap).atanh() - (behind / cap).atanh() if cap else ahead - behind
+    return effect - effect.mean()
 
 
 def effective_rank(matrix):

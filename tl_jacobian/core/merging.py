@@ -24,14 +24,29 @@ def merge(results: Iterable[Any]) -> Any:
             f"{' and '.join(kinds)}."
         )
     for index, part in enumerate(parts):
-        if problem := first.provenance.difference(part.provenance):
-            raise ValueError(f"results 0 and {index} cannot be merged, because they differ in {problem}.")
         if not part.provenance.n_prompts:
             raise ValueError(f"result {index} was not measured on prompts, so it has no weight in a merge.")
-    routes = {route for part in parts for route in part.provenance.route.split("+")}
+    # A later merge is held to everything that any part has shown.
+    behaviour: dict[str, tuple[float, ...]] = {}
+    for index, part in enumerate(parts):
+        if index and (
+            problem := dataclasses.replace(first.provenance, behaviour=behaviour).difference(part.provenance)
+        ):
+            raise ValueError(f"result {index} cannot be merged with those before it, because they differ in {problem}.")
+        behaviour = {**part.provenance.behaviour, **behaviour}
+    names = dict.fromkeys(name for part in parts for name in part.provenance.routes)
     provenance = dataclasses.replace(
         first.provenance,
         n_prompts=sum(part.provenance.n_prompts for part in parts),
-        route="+".join(sorted(routes)),
+        route=_joined(part.provenance.route for part in parts),
+        routes={name: _joined(part.provenance.routes.get(name, "") for part in parts) for name in names},
+        behaviour=behaviour,
     )
     return dataclasses.replace(first, provenance=provenance, **first._merge(parts))
+
+
+def _joined(routes: Iterable[str]) -> str:
+    """Every route that was taken, and the first reason that was given."""
+    pairs = [route.partition(": ") for route in routes if route]
+    names = "+".join(sorted({name for taken, _, _ in pairs for name in taken.split("+")}))
+    return next((f"{names}: {reason}" for _, _, reason in pairs if reason), names)

@@ -1,4 +1,4 @@
-"""Where a result came from."""
+"""Where a result came from, and whether two results measured the same thing."""
 
 from __future__ import annotations
 
@@ -8,13 +8,24 @@ from typing import Any
 
 from tl_jacobian.core.storage import Savable
 
+UNKNOWN_HOOK = "unknown"
+UNHOOKED = "unhooked"
+DERIVATIVE = " derivative"
+
 
 @dataclass(frozen=True)
 class Provenance(Savable):
     """The model, its state and the options behind a result.
 
-    `weights` is a checksum of the parameters, `hooks` names the sites that had a hook, and `route` says
-    how the result was computed.
+    Attributes:
+        weights: a checksum of the parameters.
+        hooks: the sites that had a hook.
+        route: how the result was computed.
+        routes: for Jacobians, each block's route, with the reason for any fallback. For a logit matrix, why any
+            faster route was passed over.
+        prepend_bos: whether the model puts BOS before a text.
+        edits: each hook in order, with a digest of what it does, or as "unknown" if it is not one of ours.
+        behaviour: a few numbers from the model's response to fixed prompts, which tell unknown hooks apart.
     """
 
     model: str
@@ -26,14 +37,35 @@ class Provenance(Savable):
     options: dict[str, Any] = field(default_factory=dict)
     n_prompts: int = 0
     route: str = ""
+    routes: dict[str, str] = field(default_factory=dict)
+    prepend_bos: bool | None = None
+    edits: tuple[str, ...] = ()
+    behaviour: dict[str, tuple[float, ...]] = field(default_factory=dict, repr=False)
 
     def with_options(self, **options: Any) -> Provenance:
         return dataclasses.replace(self, options={**self.options, **options})
 
     def difference(self, other: Provenance) -> str | None:
-        """In words, the first reason why the two did not measure the same thing."""
-        mine, theirs = ({"weights": p.weights, "dtype": p.dtype, "hooks": p.hooks, **p.options} for p in (self, other))
+        """In words, the first reason why the two may not have measured the same thing."""
+        if bool(self.behaviour) != bool(other.behaviour):
+            return "release: 0.1 kept too little about the weights and hooks to compare them with a later run's"
+        mine, theirs = (
+            {"weights": p.weights, "dtype": p.dtype, "hooks": p.hooks, "what the hooks do": p.edits, **p.options}
+            for p in (self, other)
+        )
         for name in {**mine, **theirs}:
             if mine.get(name) != theirs.get(name):
                 return f"{name}: {mine.get(name)!r} against {theirs.get(name)!r}"
+        return self._difference_in_behaviour(other)
+
+    def _difference_in_behaviour(self, other: Provenance) -> str | None:
+        shared = [prompt for prompt in self.behaviour if prompt in other.behaviour]
+        for prompt in shared:
+            # This allows for different hardware, on which a derivative rounds more than a value.
+            tolerance = 3e-2 if self.dtype.endswith("16") else 3e-3 if prompt.endswith(DERIVATIVE) else 3e-4
+            if not all(abs(a - b) <= tolerance for a, b in zip(self.behaviour[prompt], other.behaviour[prompt])):
+                cause = "the model's settings or adapters" if prompt == UNHOOKED else "what the hooks do"
+                return f"{cause}: the two respond differently to one prompt"
+        if shared == [UNHOOKED] and any(edit.endswith(UNKNOWN_HOOK) for edit in self.edits):
+            return "hooks that cannot be compared, because they were recorded, or did not run on a common prompt"
         return None

@@ -10,7 +10,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import torch
 import torch.distributed as dist
 from torch import Tensor
 from tqdm.auto import tqdm
@@ -31,27 +30,18 @@ def digest(value: Any) -> str:
     return hashlib.sha256(json.dumps(value).encode()).hexdigest()[:16]
 
 
-def same_response(a: Tensor, b: Tensor) -> bool:
-    """Whether two runs of a model on one prompt agree, allowing for different hardware."""
-    if a.shape != b.shape:
-        return False
-    tolerance = max(1e-4, 4 * torch.finfo(a.dtype).eps)
-    return bool((a.double() - b.double()).norm() <= tolerance * a.double().norm())
-
-
 @dataclass(frozen=True, eq=False, repr=False)
 class Checkpoint(Savable):
     """The sums over a run's first `done` prompts.
 
-    `inputs` is a digest of the prompts. `response` is the model's output on a fixed prompt, which tells
-    two hooks at one site apart.
+    `inputs` is a digest of the prompts. Only format 1 has a `response`, the model's output on one of them.
     """
 
     sums: dict[str, Tensor]
     done: int
     inputs: str
-    response: Tensor
     provenance: Provenance
+    response: Tensor | None = None
 
     def __repr__(self) -> str:
         return f"Checkpoint({self.provenance.model}, {self.done:,} prompts done)"
@@ -64,7 +54,6 @@ class Run:
         self,
         provenance: Provenance,
         inputs: Any,
-        respond: Callable[[], Tensor],
         *,
         checkpoint: PathLike | None,
         distributed: bool,
@@ -79,7 +68,7 @@ class Run:
         if self.path and self.size > 1:
             self.path = self.path.with_name(f"{self.path.name}.{self.rank}-of-{self.size}")
         if self.path or self.size > 1:
-            self.inputs, self.response = digest(inputs), respond().cpu()
+            self.inputs = digest(inputs)
         if self.size > 1:
             everyone: list[Any] = [None] * self.size
             dist.all_gather_object(everyone, self._snapshot({}, 0))
@@ -136,11 +125,9 @@ class Run:
         return saved.done
 
     def _snapshot(self, sums: dict[str, Tensor], done: int) -> Checkpoint:
-        return Checkpoint(sums, done, self.inputs, self.response, self.provenance)
+        return Checkpoint(sums, done, self.inputs, self.provenance)
 
     def _mismatch(self, other: Checkpoint) -> str | None:
         if problem := other.provenance.difference(self.provenance):
-            return problem
-        if other.inputs != self.inputs:
-            return "the prompts differ"
-        return None if same_response(other.response, self.response) else "the active hooks differ"
+            return f"they differ in {problem}"
+        return None if other.inputs == self.inputs else "the prompts differ"

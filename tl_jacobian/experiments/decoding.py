@@ -11,13 +11,16 @@ from torch import Tensor
 
 from tl_jacobian.core import plotting
 from tl_jacobian.core.checks import check_int
+from tl_jacobian.core.fallback import Failed, agree
 from tl_jacobian.core.subspace import Subspace
 from tl_jacobian.core.table import Table
-from tl_jacobian.host.blocks import final_norm
+from tl_jacobian.host.identity import short_prompt
 from tl_jacobian.host.model import Host
+from tl_jacobian.host.parts import Norm, value_tolerance
 from tl_jacobian.host.prompts import token_text
 from tl_jacobian.host.readout import Readout
 from tl_jacobian.host.sites import resid_site
+from tl_jacobian.host.taps import Tap
 from tl_jacobian.steering import read_subspace
 
 if TYPE_CHECKING:
@@ -68,15 +71,16 @@ def decode_channel(model: Any, channel: Subspace | Tensor, *, top: int = 5) -> C
     """
     host = Host(model)
     span, _ = read_subspace(channel, resid_site(host.n_layers, host.n_layers))
-    top = check_int("top", top, 1, host.d_vocab)
+    top = check_int("top", top, 1, host.d_vocab_out)
     with host.measuring():
-        readout, norm = Readout(host), final_norm(host)
-        if len(span.basis) != host.d_model or readout.weight.shape[1] != host.d_model:
+        readout = Readout(host)
+        norm = _final_norm(readout)
+        if len(span.basis) != host.d_model:
             raise ValueError(f"{span} is not in the {host.d_model}-dimensional stream that the unembedding reads.")
         through = torch.eye(host.d_model, dtype=torch.float64)
         if norm and norm.centres:
             through -= 1 / host.d_model
-        if norm and norm.gain is not None:
+        if norm:
             through *= norm.gain.cpu()[:, None]
         directions = through @ span.basis.cpu().double()
         effects = torch.cat([rows[:, :-1].cpu().double() @ directions for rows in readout.centred_blocks()]).T
@@ -99,3 +103,24 @@ def decode_channel(model: Any, channel: Subspace | Tensor, *, top: int = 5) -> C
     ]
     table = pd.DataFrame(rows, columns=["direction", "place", "promotes", "promotion", "suppresses", "suppression"])
     return ChannelTokens(table, host.provenance(0, at=span.site), span.overlap(leading), span.chance_overlap(leading))
+
+
+def _final_norm(readout: Readout) -> Norm | None:
+    """The measured norm, once it and the unembedding have reproduced the logits of the model as it is hooked."""
+    host = readout.host
+    try:
+        norm = readout.norm
+        if not readout.matches_unhooked_model:
+            raise Failed("its logits are not a linear map of its final norm's output")
+        if not readout.reads_streams:
+            streams: list[Tensor] = []
+            with Tap(host.stream(host.n_layers)).attach(lambda x: streams.append(x.clone())):
+                logits = host.forward(short_prompt(host))
+            if not agree(readout.logits(readout.normalise(streams[0])), logits, value_tolerance(host.dtype)):
+                raise Failed("an active hook changes its logits after the last block")
+    except Failed as reason:
+        raise ValueError(
+            f"a direction of {host.name} has no fixed effect on the logits, because {reason}. "
+            "Use steering_response to measure its effect on given prompts."
+        ) from None
+    return norm

@@ -9,9 +9,10 @@ from jaxtyping import Bool, Float
 from torch import Tensor
 
 from tl_jacobian.core.runs import progress_bar
-from tl_jacobian.host.batching import batches, real_tokens
+from tl_jacobian.host.batching import Batcher, real_tokens
 from tl_jacobian.host.model import Host
 from tl_jacobian.host.prompts import Tokens
+from tl_jacobian.host.sites import site_layer
 
 
 def read_activations(
@@ -20,8 +21,10 @@ def read_activations(
     """For each batch: its prompts' indices, which tokens are real, and the activations, with heads side by side."""
     taps = {site: host.tap(site) for site in sites}
     size = host.batch_tokens(extra_bytes=len(sites) * host.token_bytes // 4)
+    layers = [layer for site in sites if (layer := site_layer(site)) is not None]
+    stop = max(layers) + 1 if len(layers) == len(sites) else None
     with progress_bar(len(prompts), "Activations", "prompt", progress) as bar:
-        for rows, tokens in batches(prompts, size, pad=host.hooks.portable):
+        for rows, tokens in Batcher(host, prompts, stop=stop).batches(size):
             real = real_tokens(prompts, rows)
             found = {}
             for site, activation in host.read(tokens, taps).items():

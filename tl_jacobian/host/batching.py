@@ -8,18 +8,42 @@ import torch
 from jaxtyping import Bool, Int
 from torch import Tensor
 
+from tl_jacobian.host.independence import Independence
 from tl_jacobian.host.model import Host
 from tl_jacobian.host.prompts import Tokens
+from tl_jacobian.host.taps import Tap
+
+# Up to this many prompts, running each alone is cheaper than checking that they may share a pass.
+FEW_PROMPTS = 4
 
 
 class Batcher:
-    """Batches in which each prompt gets the numbers that it would get alone."""
+    """Batches in which each prompt gets the numbers that it would get alone, as far as block `stop − 1`.
 
-    def __init__(self, host: Host, prompts: Sequence[Tokens]) -> None:
-        self.host, self.prompts = host, prompts
+    Prompts share a pass, or are padded or cropped, only where a check on these very prompts shows that it is
+    harmless. Under a hook that is not portable they never are. `needed` is how many tokens of each are read.
+    """
 
-    def batches(self, max_tokens: int, *, pad: bool = True) -> Iterator[tuple[list[int], Int[Tensor, "batch pos"]]]:
-        return batches(self.prompts, max_tokens, pad=pad and self.host.hooks.portable)
+    def __init__(
+        self, host: Host, prompts: Sequence[Tokens], *, stop: int | None = None, needed: Sequence[int] | None = None
+    ) -> None:
+        self.host, self.prompts, self.stacks, self.pads = host, prompts, False, False
+        if len(prompts) <= FEW_PROMPTS or not host.hooks.portable:
+            return
+        tap = host.unembed_input if stop is None else Tap(host.stream(stop))
+        longest = max(prompts, key=len)
+        needed = needed or [len(prompt) for prompt in prompts]
+        with torch.no_grad():
+            checks = Independence(lambda tokens: host.read(tokens, {0: tap})[0].flatten(2), longest, host.dtype, host)
+            self.stacks = checks.of_other_rows(next((p for p in prompts if p != longest), longest))
+            self.pads = checks.of_later_tokens(min(needed))
+        if self.pads:
+            self.prompts = [prompt[:length] for prompt, length in zip(prompts, needed)]
+
+    def batches(
+        self, max_tokens: int, *, pad: bool = True, order: Sequence[int] | None = None
+    ) -> Iterator[tuple[list[int], Int[Tensor, "batch pos"]]]:
+        return batches(self.prompts, max_tokens if self.stacks else 1, pad=pad and self.pads, order=order)
 
 
 def longest_first(prompts: Sequence[Tokens]) -> list[int]:

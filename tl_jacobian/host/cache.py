@@ -4,14 +4,13 @@ from __future__ import annotations
 
 import copy
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any
 
 import torch
 from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
-from tl_jacobian.host.hooks import Tap
+from tl_jacobian.core.fallback import Failed
 from tl_jacobian.host.layout import Layout
 from tl_jacobian.host.model import Host
 
@@ -92,7 +91,10 @@ class CachedPass:
             layers = [(layer.keys, layer.values) for layer in self._cache.layers]
         else:
             layers = [(e.past_keys.transpose(1, 2), e.past_values.transpose(1, 2)) for e in self._cache.entries]
-        return Past([(k, v) for k, v in layers if k.shape[2]], self.real)
+        past = Past([(k, v) for k, v in layers if k.shape[2]], self.real)
+        if not past.layers or any(k.shape[2] != past.width for k, _ in past.layers):  # Hosts ignore unknown arguments.
+            raise Failed("the model does not keep keys and values in the cache that it is given")
+        return past
 
 
 def _bridge_cache(past: Past | None) -> Any:
@@ -117,46 +119,3 @@ def _hooked_cache(host: Host, batch: int, past: Past | None) -> Any:
         for entry, (keys, values) in zip(cache.entries, past.layers):
             entry.past_keys, entry.past_values = keys.transpose(1, 2), values.transpose(1, 2)
     return cache
-
-
-class CacheSupport:
-    """What a model's cache can do, found by trying it: hosts ignore arguments that they do not know."""
-
-    def __init__(self, host: Host) -> None:
-        self.host = host
-        self._tokens = torch.arange(3, 7) % host.d_vocab
-
-    @cached_property
-    def rows(self) -> bool:
-        """Whether a pass can continue from a `Past`."""
-        return self._reproduces([2], None)
-
-    def trees(self, width: int) -> bool:
-        """Whether packed trees are right in a pass that sees `width` tokens: their masks have no window."""
-        windows = map(self.host.setting, ("sliding_window", "window_size", "attention_chunk_size"))
-        return all(width <= window for window in windows if window) and self._trees
-
-    @cached_property
-    def _trees(self) -> bool:
-        return self.host.is_bridge and self._reproduces([3, 2], torch.eye(2, dtype=torch.bool))
-
-    @cached_property
-    def _start(self) -> tuple[Tensor, Past]:
-        tokens = self._tokens[None, :3]
-        first = CachedPass(self.host, tokens)
-        return self._last_state(tokens, first), first.extended().crop(2)
-
-    def _reproduces(self, new: list[int], visible: Tensor | None) -> bool:
-        with self.host.hooks.muted(), torch.no_grad():
-            try:
-                expected, past = self._start
-                tokens = self._tokens[None, new]
-                found = self._last_state(tokens, CachedPass(self.host, tokens, past, visible))
-            except (AttributeError, IndexError, RuntimeError, TypeError, ValueError):
-                return False
-        tolerance = 0.03 if self.host.is_half else 1e-4
-        return bool(past.layers) and bool((found - expected).norm() <= tolerance * expected.norm())
-
-    def _last_state(self, tokens: Tensor, cached: CachedPass) -> Tensor:
-        tap = Tap(self.host.stream(self.host.n_layers))
-        return self.host.read(tokens, {0: tap}, **cached.options)[0][0, -1].float()

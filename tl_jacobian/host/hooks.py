@@ -1,154 +1,181 @@
-"""Our own hooks on a model, and what can be known about the user's."""
+"""What can be known about the user's hooks."""
 
 from __future__ import annotations
 
+import copy
 import inspect
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
-from torch import Tensor, nn
-from torch.utils.hooks import RemovableHandle
+from torch import nn
 
 from tl_jacobian.core.subspace import Subspace
-
-Edit = Callable[[Tensor], Tensor | None]
+from tl_jacobian.host.taps import OwnHook, replaced
 
 _REGISTRIES = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
-_LIBRARIES = ("transformer_lens", "transformers", "accelerate")
+_LIBRARIES = ("transformer_lens", "transformers", "accelerate", "tl_jacobian.host")
+EVERY_MODULE = "every module"
 
 
-@dataclass(frozen=True)
-class Tap:
-    """A tensor in the forward pass: a module's output, or else its first input."""
+def portable(hook: Callable[..., Any]) -> Callable[..., Any]:
+    """Promise that a hook keeps no state, and does the same to a token whatever the batch, padding or cache.
 
-    module: nn.Module
-    input: bool = False
+    Analyses show any other hook one whole prompt at a time, which is always right but slower. Returns a marked copy
+    of `hook`, so it also works as a decorator.
 
-    def attach(self, edit: Edit, *, first: bool = False) -> RemovableHandle:
-        """Call `edit` on the tensor, after the hooks already there unless `first`. It may replace it."""
-        if not self.input:
-            return self.module.register_forward_hook(lambda _, __, output: edit(output), prepend=first)
-
-        def before(_: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...] | None:
-            edited = edit(args[0])
-            return None if edited is None else (edited, *args[1:])
-
-        return self.module.register_forward_pre_hook(before, prepend=first)
-
-
-@contextmanager
-def attached(edits: Sequence[tuple[Tap, Edit]]) -> Iterator[None]:
-    """Attach `edits` for a while, as torch hooks, which the user's `reset_hooks` leaves alone."""
-    with ExitStack() as stack:
-        for tap, edit in edits:
-            stack.enter_context(tap.attach(edit))
-        yield
+    Example:
+        >>> halve = tj.portable(lambda activation, hook: activation / 2)
+        >>> with model.hooks(fwd_hooks=[("blocks.1.hook_mlp_out", halve)]):
+        ...     matrix = tj.logit_matrix(model, histories, futures)
+    """
+    if not callable(hook):
+        raise TypeError(f"hook must be a function, but got {type(hook).__name__}. Mark each hook, not the list.")
+    marked: Any = partial(hook)
+    marked.portable = True
+    return marked
 
 
-@contextmanager
-def replaced(attributes: Sequence[tuple[Any, str, Any]]) -> Iterator[None]:
-    """For a while, give each object's attribute of that name another value."""
-    with ExitStack() as stack:
-        for owner, name, value in attributes:
-            own = vars(owner)
-            if name in own:
-                stack.callback(own.__setitem__, name, own[name])
-            else:
-                stack.callback(own.pop, name, None)
-            own[name] = value
-        yield
+@dataclass(frozen=True, eq=False)
+class Hook:
+    """One of the user's changes to the pass.
 
+    It is an entry in a torch `registry`, or without one a module that `stands_in` for a hook point, or a replaced
+    `forward` method. The last three fields are what the callable says about itself:
 
-def switched(modules: Iterable[nn.Module], *, training: bool) -> AbstractContextManager[None]:
-    """For a while, put the modules in train or eval mode."""
-    return replaced([(module, "training", training) for module in modules if module.training != training])
+    - `portable`: see that function.
+    - `removes`: its derivative, as the subspaces that it projects out of every token.
+    - `description`: a value that identifies exactly what it does.
+    """
 
-
-@dataclass(frozen=True)
-class _Hook:
     module: nn.Module
     site: str
-    registry: str
-    key: int
-    portable: bool
-    removes: tuple[Subspace, ...] | None
+    registry: dict[int, Any] | None = None
+    key: int = 0
+    stands_in: bool = False
+    portable: bool = False
+    removes: tuple[Subspace, ...] | None = None
+    description: Any = None
+
+    @property
+    def edits_activation_only(self) -> bool:
+        """Whether all that it can do is to change a hook point's activation."""
+        return is_hook_point(self.module) and self.registry is self.module._forward_hooks
+
+
+def is_hook_point(module: nn.Module) -> bool:
+    return "fwd_hooks" in vars(module)
+
+
+def stands_in(module: nn.Module, path: str) -> bool:
+    """Whether the module has taken a hook point's place, as an attached autoencoder does."""
+    return path.rpartition(".")[2].startswith("hook_") and not is_hook_point(module) and not _from_library(module)
 
 
 class ActiveHooks:
-    """The user's hooks on a model.
-
-    A hook is *portable* if it says so (`portable = True` on the callable, as our steering hooks do): it
-    keeps no state, and does the same to a token whatever the batch, padding or cache. Any other hook may
-    index positions or count its calls, so it is shown only whole, unpadded prompts, or its effect is checked.
-
-    A hook may also state its derivative: `removes` lists the subspaces that it projects out of every token.
-    """
+    """The user's hooks on a model, as they were when this was made."""
 
     def __init__(self, modules: Mapping[nn.Module, str]) -> None:
-        self._hooks: list[_Hook] = []
+        root = next(iter(modules))
+        places = [(module, path, getattr(module, name)) for module, path in modules.items() for name in _REGISTRIES]
+        places += [(root, EVERY_MODULE, getattr(nn.modules.module, f"_global{name}")) for name in _REGISTRIES]
+        self._places = places
+        self.all = [hook for place in places if place[2] for hook in _registered(*place)]
+        self._keys = {hook.key for hook in self.all}
         for module, path in modules.items():
-            is_point = hasattr(module, "fwd_hooks")
-            for registry in _REGISTRIES:
-                for key, function in getattr(module, registry).items():
-                    # The libraries hook their own modules, but only users hook a hook point.
-                    if is_point or not str(getattr(function, "__module__", "")).startswith(_LIBRARIES):
-                        site = str(getattr(module, "name", None) or path) if is_point else path
-                        own = _users_callable(function)
-                        portable = getattr(own, "portable", False) is True
-                        removes = getattr(own, "removes", None) if portable else None
-                        self._hooks.append(_Hook(module, site, registry, key, portable, removes))
+            if stands_in(module, path):
+                self.all.append(Hook(module, path, stands_in=True, portable=vars(module).get("portable") is True))
+            elif "forward" in vars(module) and not _from_library(vars(module)["forward"]):
+                self.all.append(Hook(module, path or "the model"))
 
     @property
     def sites(self) -> tuple[str, ...]:
-        return tuple(sorted({hook.site for hook in self._hooks}))
+        return tuple(sorted({hook.site for hook in self.all}))
 
     @property
     def portable(self) -> bool:
-        return all(hook.portable for hook in self._hooks)
+        """Whether an analysis may batch, pad, crop and cache. If not, the hooks see one whole prompt at a time."""
+        return all(hook.portable for hook in self.all)
 
-    @property
-    def modules(self) -> dict[nn.Module, str]:
-        """Each hooked module, with its site."""
-        return {hook.module: hook.site for hook in self._hooks}
+    def by_module(self) -> dict[nn.Module, list[Hook]]:
+        found: dict[nn.Module, list[Hook]] = {}
+        for hook in self.all:
+            found.setdefault(hook.module, []).append(hook)
+        return found
 
-    def portable_on(self, module: nn.Module) -> bool:
-        return all(hook.portable for hook in self._hooks if hook.module is module)
+    def none(self) -> ActiveHooks:
+        """What is active while these are muted."""
+        silent = copy.copy(self)
+        silent.all = []
+        return silent
 
-    def removed_at(self, module: nn.Module) -> tuple[Subspace, ...] | None:
-        """The subspaces that its hooks project out, in order, or None unless they all state their derivative."""
-        stated = [hook.removes for hook in self._hooks if hook.module is module]
-        if any(subspaces is None for subspaces in stated):
-            return None
-        return tuple(subspace for subspaces in stated for subspace in subspaces or ())
-
-    def edits_output_only(self, module: nn.Module) -> bool:
-        """Whether all that its hooks can do is to change a hook point's activation."""
-        registries = {hook.registry for hook in self._hooks if hook.module is module}
-        return hasattr(module, "fwd_hooks") and registries == {"_forward_hooks"}
+    def check_unchanged(self) -> None:
+        """Raise if hooks have come or gone since they were found."""
+        keys = set()
+        for module, _, registry in self._places:
+            for key, function in tuple(registry.items()) if registry else ():
+                if key in self._keys or _is_users(module, key, function):
+                    keys.add(key)
+        if keys != self._keys:
+            raise ValueError(
+                "the model's hooks changed in the middle of an analysis. If another thread uses this model, let it "
+                "wait, or give it a copy."
+            )
 
     @contextmanager
-    def muted(self, *, keep_portable: bool = False) -> Iterator[None]:
-        """Silence the hooks for a while, keeping their order."""
-        silenced = [hook for hook in self._hooks if not (keep_portable and hook.portable)]
-        originals = []
-        try:
-            for hook in silenced:
-                registry = getattr(hook.module, hook.registry)
-                if hook.key in registry:
-                    originals.append((registry, hook.key, registry[hook.key]))
-                    registry[hook.key] = lambda *_: None
+    def muted(self, which: Callable[[Hook], bool] = lambda hook: True) -> Iterator[None]:
+        """Silence the hooks, or some of them, for a while, keeping their order."""
+        with ExitStack() as stack:
+            for hook in filter(which, self.all):
+                if hook.registry is None:
+                    plain = (lambda x: x) if hook.stands_in else partial(type(hook.module).forward, hook.module)
+                    stack.enter_context(replaced([(hook.module, "forward", plain)]))
+                elif hook.key in hook.registry:
+                    stack.callback(hook.registry.__setitem__, hook.key, hook.registry[hook.key])
+                    hook.registry[hook.key] = lambda *_: None
             yield
-        finally:
-            for registry, key, function in originals:
-                registry[key] = function
+
+
+def _registered(module: nn.Module, path: str, registry: dict[int, Any]) -> Iterator[Hook]:
+    site = str(getattr(module, "name", None) or path) if is_hook_point(module) else path or "the model"
+    for key, function in registry.items():
+        if _is_users(module, key, function):
+            own = _users_callable(function)
+            is_portable = getattr(own, "portable", False) is True
+            removes = getattr(own, "removes", None) if is_portable else None
+            description = getattr(own, "description", None) if _module_name(own).startswith("tl_jacobian") else None
+            yield Hook(module, site, registry, key, False, is_portable, removes, description)
+
+
+def _is_users(module: nn.Module, key: int, function: Any) -> bool:
+    """The libraries hook their own modules. On a hook point, only their permanent hooks are their own."""
+    if isinstance(function, OwnHook):
+        return False
+    if not is_hook_point(module):
+        return not _from_library(function)
+    permanent = any(handle.is_permanent and handle.hook.id == key for handle in vars(module)["fwd_hooks"])
+    return not (permanent and _module_name(_users_callable(function)).startswith("transformer_lens.model_bridge"))
+
+
+def _module_name(function: Any) -> str:
+    while isinstance(function, partial):
+        function = function.func
+    return str(getattr(function, "__module__", ""))
+
+
+def _from_library(function: Any) -> bool:
+    return _module_name(function).startswith(_LIBRARIES)
 
 
 def _users_callable(function: Any) -> Any:
-    """Look through TransformerLens's wrappers for the user's callable. If in doubt, it is None."""
-    while inspect.isfunction(function) and str(function.__module__).startswith("transformer_lens"):
+    """Look through TransformerLens's wrappers, as far as they go."""
+    while inspect.isfunction(function) and _module_name(function).startswith("transformer_lens"):
         inside = {**inspect.getclosurevars(function).nonlocals}
-        inside.update({name: p.default for name, p in inspect.signature(function).parameters.items()})
-        function = inside.get("_fn", inside.get("hook"))
+        parameters = inspect.signature(function).parameters.values()
+        inside.update({p.name: p.default for p in parameters if p.default is not p.empty})
+        if not callable(inner := inside.get("_fn", inside.get("hook"))):
+            break
+        function = inner
     return function

@@ -1,11 +1,9 @@
-"""One interface to TransformerBridge (4.x) and HookedTransformer (2.18 to 3.9)."""
+"""Running the user's model, on either host."""
 
 from __future__ import annotations
 
-import difflib
-import hashlib
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager, suppress
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from functools import cached_property, partial
 from typing import Any
 
@@ -13,176 +11,91 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor, nn
 
-from tl_jacobian.core.checks import check_int, free_memory
+from tl_jacobian.core.fallback import agree
 from tl_jacobian.core.provenance import Provenance
-from tl_jacobian.core.subspace import Subspace
-from tl_jacobian.host.hooks import ActiveHooks, Edit, Tap, attached, replaced, switched
+from tl_jacobian.host import memory
+from tl_jacobian.host.facts import ModelFacts, check_model
+from tl_jacobian.host.fingerprint import weight_processing, weights_checksum
+from tl_jacobian.host.hooks import ActiveHooks
 from tl_jacobian.host.layout import Layout, own_pass
-from tl_jacobian.host.sites import resid_site, site_layer
-from tl_jacobian.host.versions import has_bridge, host_class, host_version
+from tl_jacobian.host.state import OrdinaryTensors, exclusive, frozen, model_lock
+from tl_jacobian.host.taps import Edit, Tap, attached, replaced, switched
+from tl_jacobian.host.versions import host_class, host_version
 
 
 class StopPass(Exception):
     """Raised from a hook to end a forward pass that has given all that is needed."""
 
 
-class Host:
+class Host(ModelFacts):
     """A view of the user's model that lasts for one analysis. It copies and changes nothing."""
 
+    budget = memory.budget
+    batch_tokens = memory.batch_tokens
+    token_bytes = property(memory.token_bytes)
+
     def __init__(self, model: Any) -> None:
-        kind = host_class(model)
-        if kind is None:
-            raise TypeError(
-                "model must be a causal, decoder-only TransformerBridge or HookedTransformer, but got "
-                f"{type(model).__name__}."
-            )
-        self.is_bridge = kind == "TransformerBridge"
-        if self.is_bridge and not has_bridge():
-            raise TypeError(
-                f"the TransformerBridge of TransformerLens {host_version()} gives wrong answers with padding "
-                "and caches. Upgrade to transformer-lens 4, or load the model as a HookedTransformer."
-            )
-        self.model, self.cfg = model, model.cfg
-        self.name = str(self.cfg.model_name)
-        self.hf_config = getattr(model.original_model, "config", None) if self.is_bridge else None
-        if (
-            self.cfg.attention_dir != "causal"
-            or getattr(self.hf_config, "is_encoder_decoder", False)
-            or (self.is_bridge and not (model.adapter.supports_causal_loss and hasattr(model, "blocks")))
-        ):
-            raise ValueError(f"{self.name} is an encoder or encoder-decoder. Pass a causal, decoder-only model.")
-        self.n_layers: int = self.cfg.n_layers
-        self.d_model: int = self.cfg.d_model
-        self.n_ctx: int = self.cfg.n_ctx
-        self.d_vocab: int = self.cfg.d_vocab
-        self.tokenizer = model.tokenizer
-        weight = next(p for p in model.parameters() if p.is_floating_point())
-        self.dtype: torch.dtype = weight.dtype
-        self.device: torch.device = weight.device
-        self.work_dtype = torch.promote_types(self.dtype, torch.float32)
-        self.is_half = self.dtype != self.work_dtype
-        self._points: dict[str, nn.Module] = model.hook_dict
-        roots = [model, model.original_model] if self.is_bridge else [model]
-        self._modules: dict[nn.Module, str] = {}
-        for root in roots:
-            for name, module in root.named_modules():
-                self._modules.setdefault(module, name)
-        self.find_hooks()
+        check_model(model)
+        with model_lock(model):
+            super().__init__(model)
+            self.hooks = ActiveHooks(self.modules)
+        self._made_for_inference = any(parameter.is_inference() for parameter in model.parameters())
 
-    def setting(self, name: str) -> Any:
-        """A field of the Hugging Face configuration, or else of the TransformerLens one, or else None."""
-        text = self.hf_config.get_text_config() if self.hf_config is not None else None
-        value = getattr(text, name, None)
-        return getattr(self.cfg, name, None) if value is None else value
+    def refresh(self) -> None:
+        """Look again at what is attached to the model."""
+        self.find_modules()
+        self.hooks = ActiveHooks(self.modules)
 
-    @property
-    def bos(self) -> int | None:
-        return self.setting("bos_token_id") if self.tokenizer is None else self.tokenizer.bos_token_id
-
-    @property
-    def chains(self) -> bool:
-        """Whether blocks talk through the residual stream alone, so that their Jacobians multiply."""
-        return not self.setting("num_kv_shared_layers")
-
-    def find_hooks(self) -> None:
-        """Note which of the user's hooks are active now."""
-        self.hooks = ActiveHooks(self._modules)
-
-    def point(self, site: str) -> nn.Module:
-        if not isinstance(site, str):
-            raise TypeError(f"at must be a hook name such as 'blocks.0.hook_resid_post', but got {site!r}.")
-        if site not in self._points:
-            close = difflib.get_close_matches(site, list(self._points), n=1)
-            raise ValueError(
-                f"{self.name} has {self.n_layers} blocks and no hook point {site!r}. Change at="
-                + (f", perhaps to {close[0]!r}." if close else ".")
-            )
-        return self._points[site]
-
-    def layer_range(self, start: int, stop: int | None) -> range:
-        start = check_int("start", start, 0, self.n_layers - 1)
-        return range(start, check_int("stop", self.n_layers if stop is None else stop, start + 1, self.n_layers))
-
-    def stream(self, layer: int) -> nn.Module:
-        return self.point(resid_site(layer, self.n_layers))
-
-    def removed_after(self, layer: int) -> dict[nn.Module, tuple[Subspace, ...]]:
-        """The hook points between this block and the next whose hooks state what they project out, in order."""
-        points = (self.point(f"blocks.{layer}.hook_resid_post"), self.stream(layer + 1))
-        return {point: removed for point in points if (removed := self.hooks.removed_at(point))}
-
-    def hooked_layers(self) -> dict[nn.Module, set[int]]:
-        """The layers that each hooked module can affect. A hook between two blocks belongs to the earlier."""
-        found: dict[nn.Module, set[int]] = {}
-        for module, site in self.hooks.modules.items():
-            if (layer := site_layer(site)) is None:
-                found[module] = set()
-            elif module is self.stream(layer):
-                found[module] = {layer - 1}
-            else:
-                found[module] = {layer - 1, layer} if module is self.model.blocks[layer] else {layer}
-        return found
-
-    def tap(self, site: str) -> Tap:
-        return Tap(self.point(site))
+    @contextmanager
+    def unhooked(self) -> Iterator[None]:
+        """For a while, be a view of the model without the user's hooks."""
+        with self.hooks.muted(), replaced([(self, "hooks", self.hooks.none())]):
+            yield
 
     @contextmanager
     def measuring(self, *, grad: bool = False) -> Iterator[None]:
         """Turn off dropout and autocast, and freeze the weights unless `grad`. All is restored on exit."""
-        frozen = [] if grad else [p for p in self.model.parameters() if p.requires_grad]
-        with self.mode(training=False), torch.set_grad_enabled(grad):
-            try:
-                for parameter in frozen:
-                    parameter.requires_grad_(False)
-                yield
-            finally:
-                for parameter in frozen:
-                    parameter.requires_grad_(True)
+        with self.mode(training=False), torch.set_grad_enabled(grad), frozen([] if grad else self.model.parameters()):
+            yield
 
     @contextmanager
     def mode(self, *, training: bool) -> Iterator[None]:
-        """Set train or eval mode for a while, outside inference mode, where gradients would be zero."""
-        no_autocast = torch.autocast(self.device.type, enabled=False)
-        with torch.inference_mode(False), no_autocast, switched(self._modules, training=training):
+        """Have the model to ourselves in train or eval mode, outside inference mode, where gradients would be zero."""
+        with ExitStack() as stack:
+            stack.enter_context(exclusive(self.model))
+            stack.enter_context(torch.inference_mode(False))
+            stack.enter_context(torch.autocast(self.device.type, enabled=False))
+            stack.enter_context(switched(self.modules, training=training))
             yield
 
-    def around_forward(self, wrapper: Callable[..., Any]) -> AbstractContextManager[None]:
-        """For a while, send the user's passes through `wrapper(forward, *args, **kwargs)`.
-
-        A torch hook on the model would not do: `run_with_hooks` calls `forward` directly.
-        """
-        return replaced([(self.model, "forward", partial(wrapper, self.model.forward))])
-
-    def weight_versions(self) -> list[int]:
-        """Counters that change when a weight is updated in place."""
-        return [parameter._version for parameter in self.model.parameters()]
+    @contextmanager
+    def differentiating(self) -> Iterator[None]:
+        """Build a graph, even through weights, or tensors in hooks, that were made under `inference_mode`."""
+        with ExitStack() as stack:
+            stack.enter_context(torch.enable_grad())
+            if self._made_for_inference or any(hook.description is None for hook in self.hooks.all):
+                stack.enter_context(OrdinaryTensors())
+            yield
 
     def forward(
         self, tokens: Int[Tensor, "batch pos"], layout: Layout | None = None, **options: Any
     ) -> Float[Tensor, "batch pos vocab"]:
         """The model's logits. Every token counts as real, so any padding must be on the right."""
+        self.hooks.check_unchanged()
         tokens = tokens.to(self.device)
         if not self.is_bridge:  # Without a mask, HookedTransformer can take BOS and EOS for padding.
             options.setdefault("attention_mask", torch.ones_like(tokens))
         elif "past_key_values" not in options:
             options["use_cache"] = False
-        # Through the class, so that a recorder on this model does not count our passes as the user's.
-        with replaced(self._fused_gelus), own_pass(layout or Layout.whole(*tokens.shape)):
-            return type(self.model).forward(self.model, tokens, **options)
+        with ExitStack() as stack:
+            stack.enter_context(replaced(self._fused_gelus))
+            stack.enter_context(own_pass(layout or Layout.whole(*tokens.shape)))
+            if torch.is_grad_enabled() or self._made_for_inference:
+                stack.enter_context(self.differentiating() if torch.is_grad_enabled() else OrdinaryTensors())
+            return self.model(tokens, **options)
 
-    @cached_property
-    def _fused_gelus(self) -> list[tuple[Any, str, Any]]:
-        """Both hosts spell GPT-2's GELU as eight operations, a tenth of the pass. Torch has it as one."""
-        fused = partial(nn.functional.gelu, approximate="tanh")
-        return [
-            (module, "forward" if self.is_bridge else "act_fn", fused)
-            for module in self._modules
-            if type(module).__name__ == "NewGELUActivation"
-            or getattr(vars(module).get("act_fn"), "__name__", "") == "gelu_new"
-        ]
-
-    def run(self, tokens: Int[Tensor, "batch pos"], edits: Sequence[tuple[Tap, Edit]], **options: Any) -> None:
-        """A forward pass for the sake of `edits`, which run after the user's hooks and may stop it."""
+    def run(self, tokens: Int[Tensor, "batch pos"], edits: Sequence[tuple[Tap, Edit]] = (), **options: Any) -> None:
+        """A forward pass for the sake of its hooks and `edits`, which run after the user's hooks and may stop it."""
         with attached(edits), suppress(StopPass):
             self.forward(tokens, **options)
 
@@ -210,67 +123,48 @@ class Host:
             raise ValueError(f"the forward pass of {self.name} never reaches {missing[0]}. Change at=.")
         return found
 
-    def response(self, prompt: Sequence[int]) -> Float[Tensor, " d_model"]:
-        """The mean final stream on a prompt: a signature of the model as it is hooked now."""
-        return self.read(torch.tensor([prompt]), {0: Tap(self.stream(self.n_layers))})[0][0].mean(0)
-
-    def budget(self, memory: float | None) -> int:
-        """Bytes of working memory: `memory` gigabytes, or by default a quarter of what is free."""
-        if memory is None:
-            return free_memory(self.device) // 4
-        if not memory > 0:
-            raise ValueError(f"memory must be a positive number of gigabytes, but got {memory!r}.")
-        return int(memory * 1e9)
-
     @property
-    def token_bytes(self) -> int:
-        """Roughly the activations that one block holds for one token."""
-        return 4 * (max(self.cfg.d_mlp or 0, self.d_model) + 3 * self.d_model) * self.work_dtype.itemsize
+    def unembed_input(self) -> Tap:
+        return Tap(self.model.unembed, input=True)
 
-    def batch_tokens(self, memory: float | None = None, extra_bytes: int = 0) -> int:
-        """Tokens per forward pass, where each token also needs `extra_bytes`."""
-        # On a CPU, a batch is fastest while each activation stays under the 32 MB that malloc will reuse.
-        fastest = max(1024, 180_000_000 // self.token_bytes) if self.device.type == "cpu" else 16_384
-        return max(1, min(fastest, 16_384, self.budget(memory) // (self.token_bytes + extra_bytes)))
+    @cached_property
+    def stream_width(self) -> int:
+        """The size of the stream at one token, which is d_model unless blocks pass several streams along."""
+        if self.has_named_stream:
+            return self.d_model
+        with self.hooks.muted():
+            return self.read(torch.zeros(1, 1, dtype=torch.long), {0: Tap(self.stream(0))})[0].numel()
+
+    @cached_property
+    def d_vocab_out(self) -> int:
+        return int(self.model.unembed.W_U.shape[1])
 
     def provenance(self, n_prompts: int, **options: Any) -> Provenance:
         return Provenance(
             model=self.name,
             host=f"{host_class(self.model)} {host_version()}",
             weights=self._checksum,
-            processing=self._processing(),
+            processing=weight_processing(self),
             dtype=str(self.dtype).removeprefix("torch."),
             hooks=self.hooks.sites,
             options=options,
             n_prompts=n_prompts,
+            prepend_bos=bool(self.cfg.default_prepend_bos),
         )
 
     @cached_property
     def _checksum(self) -> str:
-        # Integer sums of the bit patterns see every weight at memory speed, and agree across devices.
-        # The sample also sees their order.
-        checksum = hashlib.sha256()
-        for parameter in self.model.parameters():
-            kind = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}[parameter.element_size()]
-            bits = parameter.detach().view(kind)
-            sample = bits[(slice(None, None, 61),) * bits.ndim].flatten()[:4096]
-            checksum.update(torch.cat([bits.sum(dtype=kind)[None], sample]).cpu().numpy().tobytes())
-        return checksum.hexdigest()[:16]
+        return weights_checksum(self)
 
-    def _processing(self) -> tuple[str, ...]:
-        """The weight processing in effect. Neither host records it, so it is read off the weights."""
-
-        def centred(weight: Tensor) -> bool:
-            rows = weight[:8].detach().float()
-            return bool(rows.mean(-1).abs().max() < max(1e-6, torch.finfo(self.dtype).eps / 20) * rows.std())
-
-        processed = self.is_bridge and self.model._weights_processed
-        gain = getattr(self.model.ln_final, "weight", None) if processed else None
-        found = {
-            "compatibility_mode": getattr(self.model, "compatibility_mode", False),
-            "fold_ln": str(self.cfg.normalization_type).endswith("Pre")
-            or (gain is not None and torch.equal(gain, gain.round())),
-            "center_writing_weights": centred(self.model.W_E),
-            "center_unembed": centred(self.model.unembed.W_U),
-        }
-        return tuple(name for name, active in found.items() if active)
+    @cached_property
+    def _fused_gelus(self) -> list[tuple[Any, str, Any]]:
+        """Both hosts spell GPT-2's GELU as eight operations, a tenth of the pass. Torch has it as one."""
+        fused, x = partial(nn.functional.gelu, approximate="tanh"), torch.linspace(-6, 6, 49)[None, None]
+        name = "forward" if self.is_bridge else "act_fn"
+        likely = [
+            module
+            for module in self.modules
+            if (type(module).__name__ == "NewGELUActivation" and "forward" not in vars(module))
+            or getattr(vars(module).get("act_fn"), "__name__", "") == "gelu_new"
+        ]
+        return [(module, name, fused) for module in likely if agree(getattr(module, name)(x), fused(x), 1e-6)]

@@ -16,7 +16,7 @@ from tl_jacobian.core.table import Table
 from tl_jacobian.host.model import Host
 from tl_jacobian.host.prompts import Prompts, read_prompts
 from tl_jacobian.jacobian import plots
-from tl_jacobian.jacobian.compute import layer_jacobians
+from tl_jacobian.jacobian.api import layer_jacobians
 from tl_jacobian.jacobian.stack import JacobianStack
 
 if TYPE_CHECKING:

@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 
 END_TO_END = "mean end-to-end derivative"
 PRODUCT = "product of mean layer Jacobians"
-UNCHAINED_PRODUCT = f"{PRODUCT} (not a derivative: the blocks share keys and values)"
+UNCHAINED_PRODUCT = f"{PRODUCT} (not a derivative: something, such as shared keys, goes around the token's stream)"
 
 
 @dataclass(frozen=True, eq=False, repr=False)

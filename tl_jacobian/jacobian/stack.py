@@ -14,7 +14,7 @@ from torch import Tensor
 
 from tl_jacobian.core.checks import check_int, real_tensor
 from tl_jacobian.core.provenance import Provenance
-from tl_jacobian.core.spectrum import Spectrum
+from tl_jacobian.core.spectrum import Spectrum, gram_spectrum
 from tl_jacobian.core.storage import Savable
 from tl_jacobian.host.lens import jacobian_lens_class
 from tl_jacobian.jacobian import plots, profile, schur
@@ -26,6 +26,7 @@ from tl_jacobian.jacobian.cumulative import (
     weighted_mean,
     widened,
 )
+from tl_jacobian.jacobian.groups import Groups, merge_groups
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -37,7 +38,8 @@ class JacobianStack(Savable):
     """`matrices[i]` is the mean Jacobian of block `start + i`, skip included, with outputs as rows.
 
     `JacobianStack(matrices)` makes one from any square matrices, with no model. `depth` is the model's
-    number of blocks, and `chains` says whether they talk through the residual stream alone.
+    number of blocks, and `chains` says whether they talk through the token's stream alone. `carried` lists the
+    blocks into which a hook brings a tensor from an earlier one. `groups` has the mean of each group of prompts.
     """
 
     matrices: Inexact[Tensor, "layer d_out d_in"]
@@ -45,6 +47,8 @@ class JacobianStack(Savable):
     start: int = 0
     depth: int | None = None
     chains: bool = True
+    carried: tuple[int, ...] = ()
+    groups: Groups | None = None
 
     def __post_init__(self) -> None:
         matrices = self.matrices
@@ -76,12 +80,7 @@ class JacobianStack(Savable):
         provenance = self.provenance
         if truncate is not None:
             provenance = provenance.with_options(truncate=check_int("truncate", truncate, 1))
-        product = widened(self.matrices[stop - 1 - first]).clone()
-        for layer in reversed(range(start, stop - 1)):
-            product = product @ widened(self.matrices[layer - first])
-            if truncate is not None and truncate < len(product):
-                left = torch.linalg.svd(product).U[:, :truncate]
-                product = left @ (left.mH @ product)
+        for layer, product in self._products(range(start, stop), truncate=truncate):
             if not product.isfinite().all():
                 raise ValueError(f"the product overflows float64 at layer {layer}. Use a later start=.")
         kind = PRODUCT if self.chains else UNCHAINED_PRODUCT
@@ -92,10 +91,29 @@ class JacobianStack(Savable):
         ranks = [spectrum.effective_rank() for spectrum in self.cumulative_spectra]
         return pd.Series(ranks, pd.Index(self.layers, name="layer"), name="cumulative_effective_rank")
 
+    def rank_errors(self) -> pd.Series:
+        """The standard error of `cumulative_ranks()`, by layer, from leaving out one group of prompts at a time.
+
+        It shows how much the rank would change on another sample of the same size, and not how the rank grows with
+        the sample: see `convergence_curve`. The stack must come from `layer_jacobians(..., groups=8)`.
+        """
+        return pd.Series(self._rank_errors.numpy(), pd.Index(self.layers, name="layer"), name="rank_error", copy=True)
+
+    def stability(self, k: int, start: int | None = None) -> float:
+        """How far two halves of the prompts agree on the top-k input subspace, from block `start` to the end.
+
+        It is their overlap: 1 if the directions are settled, and k / d_model by chance. With twice the prompts, the
+        whole sample's directions are somewhat steadier. The stack must come from `layer_jacobians(..., groups=8)`.
+        """
+        first, second = (self._with(half).cumulative(start).input_subspace(k) for half in self._groups().halves())
+        return first.overlap(second)
+
     @cached_property
     def cumulative_spectra(self) -> tuple[Spectrum, ...]:
         """By layer, the spectrum of the product from that layer to the end, up to scale."""
-        return tuple(Spectrum(torch.linalg.svdvals(product)) for _, product in self._products(rescale=True))[::-1]
+        return tuple(
+            Spectrum(torch.linalg.svdvals(product)) for _, product in self._products(self.layers, rescale=True)
+        )[::-1]
 
     def profile(self, *, k: int | None = None, progress: bool = True) -> pd.DataFrame:
         """A row of spectral measures for each layer; docs/jacobians.md defines the columns.
@@ -122,7 +140,9 @@ class JacobianStack(Savable):
             (form,) = schur.decompose(matrix, [order])
             matrices[layer] = form.at(dose)
         operations = (*self.provenance.options.get("surgery", ()), (dose, order))
-        return replace(self, matrices=matrices, provenance=self.provenance.with_options(surgery=operations))
+        return replace(
+            self, matrices=matrices, groups=None, provenance=self.provenance.with_options(surgery=operations)
+        )
 
     def to_jacobian_lens(self) -> Any:
         """The host's `JacobianLens`, for its token readout and steering, with these matrices in place of its fit.
@@ -133,8 +153,8 @@ class JacobianStack(Savable):
         if self.layers.stop != self.depth or self.depth == 1 or self.matrices.is_complex():
             raise ValueError("a lens needs a model's own Jacobians, up to the last of at least two blocks.")
         if not self.chains or "center_writing_weights" in source.processing:
-            raise ValueError("a lens needs raw weights, and blocks that do not share keys and values.")
-        lens, products = jacobian_lens_class(), dict(self._products(rescale=False))
+            raise ValueError("a lens needs raw weights, and blocks whose Jacobians chain.")
+        lens, products = jacobian_lens_class(), dict(self._products(self.layers))
         metadata = {
             "model_name": source.model,
             "target_layer": self.layers[-1],
@@ -151,8 +171,14 @@ class JacobianStack(Savable):
         return self.profile()
 
     def plot(self, ax: Axes | None = None, *, label: str = "") -> Axes:
-        """The cumulative effective rank against the layer where the product starts."""
-        return plots.rank_by_depth(self.cumulative_ranks(), ax, label)
+        """The cumulative effective rank against the layer where the product starts, with its error if it has one."""
+        ranks = self.cumulative_ranks()
+        ax = plots.rank_by_depth(ranks, ax, label)
+        if self.groups is not None:
+            errors, colour = self.rank_errors(), ax.lines[-1].get_color()
+            ax.fill_between(ranks.index, ranks - errors, ranks + errors, color=colour, alpha=0.25, linewidth=0)
+            ax.set_ylabel("effective rank (band: ± 1 standard error)")
+        return ax
 
     def plot_profile(self) -> Figure:
         """Every column of `profile` against depth."""
@@ -166,12 +192,41 @@ class JacobianStack(Savable):
         """The cumulative spectrum from each layer to the end."""
         return plots.cumulative_spectra(self.cumulative_spectra, self.layers, ax)
 
-    def _products(self, *, rescale: bool) -> Iterator[tuple[int, Tensor]]:
-        """Each layer, from the last, with the product from it to the end."""
-        product = torch.eye(self.matrices.shape[1]).to(widened(self.matrices[0]))
-        for layer in reversed(self.layers):
-            product = product @ widened(self.matrices[layer - self.start])
+    def _products(
+        self, layers: range, *, rescale: bool = False, truncate: int | None = None
+    ) -> Iterator[tuple[int, Tensor]]:
+        """Each of the layers, from the last, with the product from it through the last."""
+        if bypassed := [layer for layer in self.carried if layer in layers[1:]]:
+            raise ValueError(
+                f"a hook carries a tensor into block {bypassed[0]} from an earlier block, and a product of layers "
+                "leaves that path out. Use cumulative_jacobian, which includes it."
+            )
+        product = None
+        for layer in reversed(layers):
+            matrix = widened(self.matrices[layer - self.start])
+            product = matrix.clone() if product is None else product @ matrix
+            if truncate is not None and truncate < len(product) and layer != layers[-1]:
+                left = torch.linalg.svd(product).U[:, :truncate]
+                product = left @ (left.mH @ product)
             yield layer, rescaled(product) if rescale else product
+
+    def _with(self, matrices: Tensor) -> JacobianStack:
+        return replace(self, matrices=matrices, groups=None)
+
+    def _groups(self) -> Groups:
+        if self.groups is None:
+            raise ValueError("this stack has no groups of prompts. Compute it with layer_jacobians(..., groups=8).")
+        return self.groups
+
+    @cached_property
+    def _rank_errors(self) -> Tensor:
+        def ranks(matrices: Tensor) -> Tensor:
+            products = self._with(matrices)._products(self.layers, rescale=True)
+            return torch.tensor(
+                [gram_spectrum(p.mH @ p).effective_rank() for _, p in products][::-1], dtype=torch.float64
+            )
+
+        return self._groups().standard_error(ranks)
 
     @cached_property
     def _profiles(self) -> dict[int, pd.DataFrame]:
@@ -180,7 +235,12 @@ class JacobianStack(Savable):
     def _merge(self, parts: Sequence[JacobianStack]) -> dict[str, Any]:
         if "surgery" in self.provenance.options:
             raise ValueError("surgery does not commute with averaging. Merge the stacks, and then operate.")
-        return {"matrices": weighted_mean([(part.matrices, part.n_prompts) for part in parts])}
+        return {
+            "matrices": weighted_mean([(part.matrices, part.n_prompts) for part in parts]),
+            "chains": all(part.chains for part in parts),
+            "carried": tuple(sorted({layer for part in parts for layer in part.carried})),
+            "groups": merge_groups([part.groups for part in parts]),
+        }
 
     def __repr__(self) -> str:
         d_model, layers = self.matrices.shape[1], self.layers

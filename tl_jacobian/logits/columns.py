@@ -12,7 +12,7 @@ from torch import Tensor
 
 from tl_jacobian.core.checks import check_int
 from tl_jacobian.host.prompts import Tokens
-from tl_jacobian.logits.grid import Cell, Grid
+from tl_jacobian.logits.grid import Grid, Tile
 from tl_jacobian.logits.sources import Source
 
 LOGITS_AT_ONCE = 2**23
@@ -40,13 +40,13 @@ def top_tokens(
     source: Source, histories: Sequence[Tokens], futures: Sequence[Tokens], count: int, memory: float | None
 ) -> Int[Tensor, "future column"]:
     """For each future, the tokens whose centred logit is largest after any of the histories."""
-    grid = Grid(source, futures, max(map(len, histories)), memory)
+    grid = Grid(source, histories, futures, memory)
     best = torch.full((len(futures), count), -torch.inf, dtype=source.dtype)
     ids = torch.arange(count).repeat(len(futures), 1)
-    for rows, tokens in grid.batches(histories):
-        for cell in grid.cells(histories, rows, tokens):
-            step = max(1, LOGITS_AT_ONCE // (len(cell.histories) * source.d_vocab))
-            for some, states in zip(torch.tensor(cell.futures).split(step), cell.states[0].split(step, 1)):
+    for rows in grid.batches():
+        for tile in grid.tiles(rows):
+            step = max(1, LOGITS_AT_ONCE // (len(tile.histories) * source.d_vocab_out))
+            for some, states in zip(torch.tensor(tile.futures).split(step), tile.states[0].split(step, 1)):
                 # A token outside the running top can enter it only through a new entry, so the top suffices.
                 peaks = centred(source.logits(states)).amax(0).cpu()
                 peaks.scatter_reduce_(1, ids[some], best[some], "amax")
@@ -69,19 +69,19 @@ class Entries:
         self.source, self.token_ids = source, token_ids
         self.is_linear = source.readout is not None and not source.readout.softcap
 
-    def __call__(self, cell: Cell) -> Float[Tensor, "site history future column"]:
-        readout, states = self.source.readout, cell.states
+    def __call__(self, tile: Tile) -> Float[Tensor, "site history future column"]:
+        readout, states = self.source.readout, tile.states
         if readout and self.is_linear:
             if self.token_ids is None:
                 return (states.double() @ self._root[:-1] + self._root[-1]).to(states.dtype)
-            rows = readout.centred_rows(self.token_ids[list(cell.futures)])
+            rows = readout.centred_rows(self.token_ids[list(tile.futures)])
             by_future = states.to(rows).flatten(0, 1).transpose(0, 1)
             entries = torch.baddbmm(rows[:, None, :, -1], by_future, rows[..., :-1].mT)
             return entries.transpose(0, 1).unflatten(0, states.shape[:2])
         if self.token_ids is None:
             return states
-        step = max(1, LOGITS_AT_ONCE // self.source.d_vocab)
-        ids = self.token_ids[list(cell.futures)].expand(*states.shape[:2], -1, -1)
+        step = max(1, LOGITS_AT_ONCE // self.source.d_vocab_out)
+        ids = self.token_ids[list(tile.futures)].expand(*states.shape[:2], -1, -1)
         parts = [
             centred(self.source.logits(some)).gather(1, wanted.to(some.device))
             for some, wanted in zip(states.flatten(0, 2).split(step), ids.flatten(0, 2).split(step))

@@ -30,6 +30,7 @@ def logit_matrix(
     choose: str = "probable",
     prefixes: bool = False,
     at: str | Sequence[str] | None = None,
+    max_tokens: int | None = None,
     memory: float | None = None,
     checkpoint: PathLike | None = None,
     distributed: bool = False,
@@ -48,6 +49,7 @@ def logit_matrix(
         prefixes: add every prefix of each future, the empty one included, after the given futures.
         at: read a residual site through the final norm and unembedding. For a list of sites, the result is a
             dict with a `LogitMatrix` for each, from one pass.
+        max_tokens: keep only this many tokens of each history.
         memory, checkpoint, distributed: as in `layer_jacobians`.
     """
     check_choice("choose", choose, ("probable", "largest"))
@@ -55,11 +57,11 @@ def logit_matrix(
     if not sites:
         raise ValueError("at is empty. Pass at least one site, or None for the model's output.")
     source = open_source(model, sites)
-    rows = read_prompts(source, histories, noun="history")
+    rows = read_prompts(source, histories, noun="history", max_tokens=max_tokens)
     ends = read_futures(source, futures, rows, prefixes)
-    wanted = read_columns(columns, len(ends), source.d_vocab)
+    wanted = read_columns(columns, len(ends), source.d_vocab_out)
     if wanted is None and source.readout is None:  # Nothing to exploit, so the matrix is built.
-        wanted = torch.arange(source.d_vocab).expand(len(ends), -1)
+        wanted = torch.arange(source.d_vocab_out).expand(len(ends), -1)
     capped = source.readout is not None and bool(source.readout.softcap)
     width = source.width + (not capped) if wanted is None else wanted if isinstance(wanted, int) else wanted.shape[1]
     shape = (len(sites), len(rows), len(ends), width)
@@ -76,44 +78,45 @@ def logit_matrix(
             output = source if sites == [None] else open_source(model)
             token_ids = top_tokens(output, ranked_after, ends, wanted, memory)
         assert not isinstance(token_ids, int)
-        grid, entries = Grid(source, ends, max(map(len, rows)), memory), Entries(source, token_ids)
+        grid, entries = Grid(source, rows, ends, memory), Entries(source, token_ids)
         values = torch.zeros(shape, dtype=source.dtype)
 
         def work(order: Sequence[int], tick: Callable[[int], Any]) -> Iterator[int]:
-            for batch, tokens in grid.batches(rows, order):
-                cells = 0
-                for cell in grid.cells(rows, batch, tokens):
-                    block = entries(cell).cpu()
+            for batch in grid.batches(order):
+                pairs = 0
+                for tile in grid.tiles(batch):
+                    block = entries(tile).cpu()
                     if not block.isfinite().all():
                         _, row, future, _ = (~block.isfinite()).nonzero()[0].tolist()
                         raise ValueError(
-                            f"the logits after history {cell.histories[row]} and future {cell.futures[future]} "
+                            f"the logits after history {tile.histories[row]} and future {tile.futures[future]} "
                             "are not finite (NaN or infinity). Check the weights and the active hooks."
                         )
-                    values[:, torch.tensor(cell.histories)[:, None], torch.tensor(cell.futures)] = block
-                    shown, cells = cells // len(ends), cells + len(cell.histories) * len(cell.futures)
-                    tick(cells // len(ends) - shown)
+                    values[:, torch.tensor(tile.histories)[:, None], torch.tensor(tile.futures)] = block
+                    shown, pairs = pairs // len(ends), pairs + len(tile.histories) * len(tile.futures)
+                    tick(pairs // len(ends) - shown)
                 yield len(batch)
 
         provenance = source.provenance(
             len(rows),
+            max(rows, key=len) + max(ends, key=len),
             futures=digest(ends),
             columns="all" if token_ids is None else width,
-            vocabulary=source.d_vocab,
+            vocabulary=source.d_vocab_out,
         )
         run = Run(
             provenance,
-            [rows, sites, None if token_ids is None or width == source.d_vocab else token_ids.tolist()],
-            lambda: source.states(torch.tensor([max(rows, key=len)])).mean(2),
+            [rows, sites, None if token_ids is None or width == source.d_vocab_out else token_ids.tolist()],
             checkpoint=checkpoint,
             distributed=distributed,
             progress=progress,
         )
         run.add_up(longest_first(rows), {"values": values}, work, "Logits", "history")
 
+        grid.warn_if_slow()
         results = {}
         for site, numbers in zip(sites, values):
-            found = dataclasses.replace(provenance.with_options(at=site), route=grid.route)
+            found = dataclasses.replace(provenance.with_options(at=site), route=grid.route, routes=grid.passed_over)
             if token_ids is None and capped:
                 numbers = row_factor(_softcapped_blocks(source, numbers), len(rows))[:, None]
                 found = found.with_options(gram_only=True)
@@ -140,6 +143,6 @@ def _softcapped_blocks(
     source: Source, states: Float[Tensor, "history future width"]
 ) -> Iterator[Float[Tensor, "history column"]]:
     """The whole-vocabulary matrix, a future at a time."""
-    step = max(1, LOGITS_AT_ONCE // source.d_vocab)
+    step = max(1, LOGITS_AT_ONCE // source.d_vocab_out)
     for future in states.unbind(1):
         yield torch.cat([centred(source.logits(some)).cpu() for some in future.split(step)])

@@ -3,52 +3,95 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import partial
 
 import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
+from tl_jacobian.core.fallback import Failed, agree, attempt
 from tl_jacobian.host.batching import batches
 from tl_jacobian.host.cache import CachedPass, Past
+from tl_jacobian.host.independence import Independence, pass_tolerance
 from tl_jacobian.host.prompts import Tokens
-from tl_jacobian.logits.sources import Source, Transformer
+from tl_jacobian.logits.sources import Source, all_states
+
+FIRST_HORIZON = 32
 
 
 class Continuation:
-    """`states` holds each prompt's state at its last token. With a cache, a step runs one token a prompt."""
+    """`states` holds each prompt's state at its last token. With a cache, a step runs one token a prompt.
+
+    Tokens that have been drawn cannot be taken back, so the cache is checked ahead of them, out to a horizon that
+    doubles. If it fails, every later step runs whole prompts.
+    """
 
     states: Float[Tensor, "prompt width"]
-    _past: Past
 
     def __init__(self, source: Source, prompts: Sequence[Tokens]) -> None:
         self.source, self.prompts = source, list(prompts)
-        self._host = source.host if isinstance(source, Transformer) and source.cache and source.cache.rows else None
-        self._run_whole_prompts()
+        self._stacks, self._stacks_checked = source.may_share, False
+        self._steps = self._horizon = 0
+        self._past: Past | None = None
+        if source.host and source.may_share:
+            with attempt():
+                self._run_whole_prompts(cached=True)
+        if self._past is None:
+            self._run_whole_prompts(cached=False)
 
     def extend(self, tokens: Int[Tensor, " #prompt"]) -> None:
         """Append a token to each prompt, or the same one to all."""
-        new = tokens.cpu().expand(len(self.prompts))
-        self.prompts = [(*prompt, token) for prompt, token in zip(self.prompts, new.tolist())]
-        if self._host is None:
-            self._run_whole_prompts()
-            return
-        column = new[self._order, None]
-        step = CachedPass(self._host, column, self._past)
-        del self._past  # So that each layer's old keys and values are freed as its new ones are made.
-        self.states = self.source.states(column, **step.options)[0, self._order.argsort(), -1]
-        self._past = step.extended()
+        source, new = self.source, tokens.cpu().expand(len(self.prompts))
+        if int(new.max()) >= source.d_vocab:
+            raise ValueError(f"{source.name} wrote token {int(new.max())}, which it cannot read, so it cannot go on.")
+        earlier, past, self._past = self.prompts, self._past, None
+        self.prompts = [(*prompt, token) for prompt, token in zip(earlier, new.tolist())]
+        if past is not None and source.host:
+            with attempt():
+                if self._steps == self._horizon:
+                    self._check_ahead(earlier, past)
+                column = new[self._order, None]
+                step = CachedPass(source.host, column, past)
+                del past  # So that each layer's old keys and values are freed as its new ones are made.
+                self.states = source.states(column, **step.options)[0, self._order.argsort(), -1]
+                self._past = step.extended()
+        if self._past is None:
+            self._run_whole_prompts(cached=False)
+        self._steps += 1
 
-    def _run_whole_prompts(self) -> None:
-        order, states, pasts = [], [], []
-        for rows, tokens in batches(self.prompts, self.source.batch_tokens(None), pad=False):
-            cached = CachedPass(self._host, tokens) if self._host else None
-            states.append(self.source.states(tokens, **(cached.options if cached else {}))[0, :, -1].clone())
-            pasts += [cached.extended()] if cached else []
+    def _check_ahead(self, prompts: Sequence[Tokens], past: Past) -> None:
+        """Continue the longest prompt and the most padded one from the real cache, and compare with plain passes."""
+        source, longest = self.source, prompts[int(self._order[0])]
+        assert source.host
+        ahead = min(max(FIRST_HORIZON, self._steps), source.n_ctx - len(longest))
+        filler = tuple(token for prompt in self.prompts for token in prompt[::-1])
+        filler = (filler * ahead)[:ahead]
+        for row in {0, len(prompts) - 1} if not past.real.all() else {0}:
+            prompt, tokens = prompts[int(self._order[row])], torch.tensor([filler])
+            plain = Independence(partial(all_states, source), prompt + filler, source.model_dtype, source.host)
+            found = source.states(tokens, **CachedPass(source.host, tokens, past.select(slice(row, row + 1))).options)
+            if not agree(found[0], plain.plain[:, len(prompt) :], plain.tolerance):
+                raise Failed("the cache does not reproduce a plain pass")
+            if row == 0 and not plain.of_later_tokens(min(map(len, prompts))):
+                raise Failed("a token's state depends on the length of the pass")
+        self._horizon += ahead
+
+    def _run_whole_prompts(self, *, cached: bool) -> None:
+        source, order, states, pasts = self.source, [], [], []
+        for rows, tokens in batches(self.prompts, source.batch_tokens(None) if self._stacks else 1, pad=False):
+            this = CachedPass(source.host, tokens) if cached and source.host else None
+            found = source.states(tokens, **(this.options if this else {}))[0, :, -1].clone()
+            pasts += [this.extended()] if this else []
+            if len(rows) > 1 and not self._stacks_checked:
+                self._stacks_checked = True
+                if not agree(found[-1], source.states(tokens[-1:])[0, 0, -1], pass_tolerance(source.model_dtype)):
+                    self._stacks = False
+                    return self._run_whole_prompts(cached=False)
+            states.append(found)
             order += rows
         self._order = torch.tensor(order)
         self.states = torch.cat(states)[self._order.argsort()]
-        if pasts:
-            self._past = Past.join(pasts)
+        self._past = Past.join(pasts) if pasts else None
 
 
 def draw(logits: Float[Tensor, "... vocab"], temperature: float, generator: torch.Generator) -> Int[Tensor, "..."]:

@@ -2,26 +2,32 @@
 
 from __future__ import annotations
 
+import warnings
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
+from tl_jacobian.core.fallback import SlowRouteWarning, attempt
 from tl_jacobian.host.batching import batches, real_tokens
 from tl_jacobian.host.cache import CachedPass, Past
 from tl_jacobian.host.prompts import Tokens
 from tl_jacobian.logits.packing import Pack, pack
-from tl_jacobian.logits.sources import Source, States, Transformer
+from tl_jacobian.logits.sources import Source, States
+from tl_jacobian.logits.spot_check import Pair, SpotCheck
 
 # Small trees waste less attention on tokens that cannot see each other. Large ones fill a pass with few histories.
 TREE_TOKENS = (64, 256)
+ROUTES = ("trees", "cache", "rows", "plain", "alone")
+# Up to this many pairs, running each alone is cheaper than checking a faster route.
+FEW_PAIRS = 3
 
 
 @dataclass(frozen=True)
-class Cell:
+class Tile:
     """The states for some histories and some futures, given by their indices."""
 
     histories: Sequence[int]
@@ -30,85 +36,150 @@ class Cell:
 
 
 class Grid:
-    """Runs histories against a fixed list of futures, by the best of four routes.
+    """Runs histories against futures, by the first of these routes that agrees with plain passes.
 
-    "trees" runs each history once, and packs its futures into masked trees that share their prefixes.
-    "cache" also runs each history once, with a row for each future. "rows" has no cache, and runs history and
-    future together. "plain" does not even let a future serve its prefixes: a hook may treat the last token
-    specially.
+    - "trees" runs each history once, and packs its futures into masked trees that share their prefixes.
+    - "cache" also runs each history once, with a row for each future.
+    - "rows" has no cache, and runs history and future together.
+    - "plain" does not even let a future serve its prefixes.
+    - "alone" does not batch: it is `model(history + future)`, which is all that an unknown hook may be shown.
+
+    `passed_over` says why each route before `route` was not taken.
     """
 
-    def __init__(self, source: Source, futures: Sequence[Tokens], longest_history: int, memory: float | None) -> None:
-        self.source = source
-        self.size = source.batch_tokens(memory)
-        self.empty = [index for index, future in enumerate(futures) if not future]
-        longest, cache = max(map(len, futures)), source.cache
-        widths = [n for n in TREE_TOKENS if longest and cache and cache.trees(longest_history + max(longest, n))]
-        if widths:
-            self.route = "trees"
-            self._trees = [[[one] for one in pack(futures, min(width, self.size))] for width in widths]
+    def __init__(
+        self, source: Source, histories: Sequence[Tokens], futures: Sequence[Tokens], memory: float | None
+    ) -> None:
+        self.source, self.histories, self.futures = source, histories, futures
+        self._size = source.batch_tokens(memory)
+        self._empty = [index for index, future in enumerate(futures) if not future]
+        self._is_small = len(histories) * len(futures) <= FEW_PAIRS
+        self.passed_over: dict[str, str] = {}
+        self._choose_route()
+
+    def batches(self, order: Sequence[int] | None = None) -> Iterator[list[int]]:
+        """The histories, in groups that are finished together."""
+        size = self._size if self.source.may_share else 1
+        return (rows for rows, _ in batches(self.histories, size, pad=self.route == "trees", order=order))
+
+    def tiles(self, rows: Sequence[int]) -> Iterator[Tile]:
+        """Checked tiles that cover every future for these histories. After a change of route, some come twice."""
+        while self.route != "alone":
+            with attempt(self._leave_route):
+                yield from self._tiles(rows)
+                return
+        yield from self._tiles(rows)
+
+    def warn_if_slow(self) -> None:
+        if self.route in ("plain", "alone") and not self._is_small:
+            reason = list(self.passed_over.values())[-1]
+            warnings.warn(
+                f"each history and future needed a pass of its own: {reason}.", SlowRouteWarning, stacklevel=3
+            )
+
+    def _leave_route(self, reason: str) -> None:
+        self.passed_over[self.route] = reason
+        self._choose_route()
+
+    def _choose_route(self) -> None:
+        for route in ROUTES:
+            if route not in self.passed_over and (reason := self._obstacle(route)):
+                self.passed_over[route] = reason
+        self.route = next(route for route in ROUTES if route not in self.passed_over)
+        serves_prefixes = self.route not in ("plain", "alone")
+        self._check = SpotCheck(self.source, min(map(len, self.histories)) if serves_prefixes else None)
+        # Groups of packs that can share a batch. Those that reach furthest go first, so that few need a check.
+        if self.route == "trees":
+            layouts = [pack(self.futures, min(width, self._size)) for width in self._tree_widths()]
+            self._groups = [[[one] for one in sorted(packs, key=self._reach, reverse=True)] for packs in layouts]
             return
-        if source.is_transparent:
-            self.route, packs = "cache" if cache and longest and cache.rows else "rows", pack(futures, 0)
-        else:
-            self.route = "plain"
-            packs = [Pack(list(f), [], [index], [len(f) - 1]) for index, f in enumerate(futures) if f]
-        self._by_length: dict[int, list[Pack]] = defaultdict(list)
-        for one in packs:
-            self._by_length[len(one.tokens)].append(one)
+        whole = [Pack(list(f), [], [index], [len(f) - 1]) for index, f in enumerate(self.futures) if f]
+        by_length = defaultdict(list)
+        for one in sorted(pack(self.futures, 0) if serves_prefixes else whole, key=self._reach, reverse=True):
+            by_length[len(one.tokens)].append(one)
+        self._groups = [list(by_length.values())]
 
-    def batches(
-        self, histories: Sequence[Tokens], order: Sequence[int] | None = None
-    ) -> Iterator[tuple[list[int], Int[Tensor, "history pos"]]]:
-        """Histories that can run together. Only a tree's mask can hide the padding between them."""
-        return batches(histories, self.size, pad=self.route == "trees", order=order)
+    def _reach(self, one: Pack) -> tuple[int, int]:
+        return max(len(self.futures[future]) for future in one.futures), len(one.tokens)
 
-    def cells(
-        self, histories: Sequence[Tokens], rows: Sequence[int], tokens: Int[Tensor, "history pos"]
-    ) -> Iterator[Cell]:
-        """Cells that cover every future once for this batch of histories."""
-        source, past = self.source, None
-        real = real_tokens(histories, rows)
-        if self.route in ("trees", "cache"):
-            assert isinstance(source, Transformer)
+    def _obstacle(self, route: str) -> str | None:
+        """Why the route is not worth trying."""
+        host = self.source.host
+        if route == "alone":
+            return None
+        if not self.source.may_share:
+            return "an active hook is not portable; see tj.portable"
+        if self._is_small:
+            return "there are too few pairs"
+        if route in ("trees", "cache") and (host is None or not any(self.futures)):
+            return "there is nothing to cache"
+        if route in ("trees", "cache") and not self.source.readout and len(self.source.sites) > 1:
+            return "each site needs a pass of its own"
+        if route == "trees" and not (host and host.is_bridge and self._tree_widths()):
+            return "the model has a window, or takes no packed mask"
+        return None
+
+    def _tree_widths(self) -> list[int]:
+        """A tree's mask has no window. In half precision, a check could miss a window that is barely exceeded."""
+        assert self.source.host
+        windows = [*map(self.source.host.setting, ("sliding_window", "window_size", "attention_chunk_size"))]
+        history, future = (max(map(len, part)) for part in (self.histories, self.futures))
+        return [n for n in TREE_TOKENS if all(history + max(future, n) <= window for window in windows if window)]
+
+    def _tiles(self, rows: Sequence[int]) -> Iterator[Tile]:
+        size = 1 if self.route == "alone" else self._size
+        # Only a tree's mask can hide the padding between a history and its future.
+        for some, tokens in batches(self.histories, size, pad=self.route == "trees", order=rows):
+            yield from self._batch_tiles(some, tokens, size)
+
+    def _batch_tiles(self, rows: list[int], tokens: Int[Tensor, "history pos"], size: int) -> Iterator[Tile]:
+        source, past, width = self.source, None, tokens.shape[1]
+        real = real_tokens(self.histories, rows)
+        if source.host and self.route in ("trees", "cache"):
             first = CachedPass(source.host, tokens)
             own = source.states(tokens, **first.options)
             past = Past(first.extended().layers, real.to(source.host.device))
-        elif self.empty:
+        elif self._empty:
             own = source.states(tokens)
-        if self.empty:
-            last = own[:, torch.arange(len(rows)), real.sum(1) - 1, None]
-            yield Cell(rows, self.empty, last.expand(-1, -1, len(self.empty), -1))
 
-        for group in self._groups(len(rows)):
+        for group in self._groups[0 if len(rows) * TREE_TOKENS[0] >= 2 * TREE_TOKENS[-1] else -1]:
             mask = group[0].visible if self.route == "trees" else None
-            # A cached token is not computed again, but it is copied.
-            cost = len(group[0].tokens) + (tokens.shape[1] // 8 if past else tokens.shape[1])
-            n_packs = max(1, min(len(group), self.size // cost))
-            n_rows = -(-len(rows) // -(-len(rows) // max(1, self.size // (cost * n_packs))))  # Even batches.
+            cost = len(group[0].tokens) + (width // 8 if past else width)  # A cached token is not computed, but copied.
+            n_packs = max(1, min(len(group), size // cost))
+            n_rows = -(-len(rows) // -(-len(rows) // max(1, size // (cost * n_packs))))  # Even batches.
             for start in range(0, len(rows), n_rows):
                 some = slice(start, start + n_rows)
                 for first_pack in range(0, len(group), n_packs):
                     packs = group[first_pack : first_pack + n_packs]
                     states = self._run(tokens[some], past.select(some) if past else None, packs, mask)
                     which = [n for n, one in enumerate(packs) for _ in one.futures]
-                    columns = [column for one in packs for column in one.columns]
+                    ends = [end for one in packs for end in one.ends]
                     futures = [future for one in packs for future in one.futures]
-                    yield Cell(rows[some], futures, states.unflatten(1, (-1, len(packs)))[:, :, which, columns])
+                    tile = Tile(rows[some], futures, states.unflatten(1, (-1, len(packs)))[:, :, which, ends])
+                    yield self._checked(tile, [width + end for end in ends], states.shape[1] > 1)
+        if self._empty:
+            last = own[:, torch.arange(len(rows)), real.sum(1) - 1, None]
+            tile = Tile(rows, self._empty, last.expand(-1, -1, len(self._empty), -1))
+            yield self._checked(tile, [width - 1] * len(self._empty), len(rows) > 1)
 
-    def _groups(self, n_histories: int) -> Iterable[list[Pack]]:
-        """Packs that can share a batch."""
-        if self.route != "trees":
-            return self._by_length.values()
-        return self._trees[0 if n_histories * TREE_TOKENS[0] >= 2 * TREE_TOKENS[-1] else -1]
+    def _checked(self, tile: Tile, places: list[int], shared_pass: bool) -> Tile:
+        if self.route != "alone":
+            # The first history is the longest, and the last is the most padded.
+            self._check(
+                [
+                    Pair(self.histories[tile.histories[row]] + self.futures[future], place, shared_pass, state)
+                    for row in (0, -1)
+                    for future, place, state in zip(tile.futures, places, tile.states[:, row].unbind(1))
+                ]
+            )
+        return tile
 
     def _run(
         self, histories: Int[Tensor, "history pos"], past: Past | None, packs: list[Pack], mask: Tensor | None
     ) -> States:
         """States at the packs' own tokens, with a row for each history and pack."""
         new = torch.tensor([one.tokens for one in packs]).repeat(len(histories), 1)
-        if past is None:
+        if past is None or self.source.host is None:
             joined = torch.cat([histories.repeat_interleave(len(packs), 0), new], 1)
             return self.source.states(joined)[:, :, histories.shape[1] :]
-        assert isinstance(self.source, Transformer)
         return self.source.states(new, **CachedPass(self.source.host, new, past.repeat(len(packs)), mask).options)

@@ -15,20 +15,20 @@ from tl_jacobian.host.prompts import Tokens
 
 @dataclass
 class Pack:
-    """A tree of tokens in one row. Future `futures[i]` ends at column `columns[i]`."""
+    """A tree of tokens in one row. Future `futures[i]` ends at token `ends[i]`."""
 
     tokens: list[int] = field(default_factory=list)
     parents: list[int] = field(default_factory=list)
     futures: list[int] = field(default_factory=list)
-    columns: list[int] = field(default_factory=list)
+    ends: list[int] = field(default_factory=list)
 
     @cached_property
     def visible(self) -> Bool[Tensor, "pos pos"]:
         """Each token sees itself and its ancestors."""
         visible = torch.eye(len(self.tokens), dtype=torch.bool)
-        for column, parent in enumerate(self.parents):
+        for index, parent in enumerate(self.parents):
             if parent >= 0:
-                visible[column] |= visible[parent]
+                visible[index] |= visible[parent]
         return visible
 
 
@@ -38,7 +38,7 @@ def pack(futures: Sequence[Tokens], capacity: int) -> list[Pack]:
     With a capacity of 0 each pack is a plain sequence, which serves every future that is a prefix of it.
     """
     packs: list[Pack] = []
-    path: list[int] = []  # The columns of the previous future's tokens.
+    path: list[int] = []  # The places of the previous future's tokens.
     for index in sorted((i for i, future in enumerate(futures) if future), key=futures.__getitem__):
         future, shared = futures[index], 0
         while shared < min(len(path), len(future)) and packs[-1].tokens[path[shared]] == future[shared]:
@@ -53,5 +53,5 @@ def pack(futures: Sequence[Tokens], capacity: int) -> list[Pack]:
             path.append(len(current.tokens))
             current.tokens.append(token)
         current.futures.append(index)
-        current.columns.append(path[-1])
+        current.ends.append(path[-1])
     return packs

@@ -6,8 +6,10 @@ unembedding for a transformer, so that only the wanted columns are ever unembedd
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from typing import Any, Protocol
 
 import torch
@@ -15,20 +17,23 @@ from jaxtyping import Float, Int
 from torch import Tensor
 
 from tl_jacobian.core.checks import free_memory
-from tl_jacobian.core.provenance import Provenance
+from tl_jacobian.core.provenance import UNHOOKED, Provenance
 from tl_jacobian.core.runs import digest
-from tl_jacobian.host.cache import CacheSupport
-from tl_jacobian.host.hooks import switched
+from tl_jacobian.host.identity import fixed_prompt, identified, sketch
 from tl_jacobian.host.model import Host
+from tl_jacobian.host.prompts import Tokens
 from tl_jacobian.host.readout import Readout
-from tl_jacobian.host.sites import precedes_cache
+from tl_jacobian.host.taps import Tap, attached, switched
 from tl_jacobian.host.versions import host_class
 
 States = Float[Tensor, "site batch pos width"]
 
 
 class LogitModel(Protocol):
-    """A black box: any causal function from tokens to next-token logits. It may have a `bos` and an `n_ctx`."""
+    """A black box: any causal function from tokens to next-token logits.
+
+    It may have a `bos`, an `n_ctx`, and a `d_vocab` if it reads more or fewer tokens than it predicts.
+    """
 
     def __call__(self, tokens: Int[Tensor, "batch pos"], /) -> Float[Tensor, "batch pos vocab"]: ...
 
@@ -36,8 +41,8 @@ class LogitModel(Protocol):
 class BlackBox:
     tokenizer = None
     readout = None
-    cache = None
-    is_transparent = True  # Whether a longer pass also serves its prefixes, and padding is harmless.
+    host = None
+    may_share = True  # Whether prompts may share a pass, where a check shows that to be harmless.
 
     def __init__(self, model: LogitModel) -> None:
         self.model: Any = model
@@ -46,9 +51,10 @@ class BlackBox:
         self.bos: int | None = getattr(model, "bos", None)
         self.sites: list[str | None] = [None]
         with self.measuring():
-            self._sample = self.states(torch.zeros(1, 2, dtype=torch.long))[0, 0]
-        self.d_vocab = self.width = self._sample.shape[-1]
-        self.dtype = self._sample.dtype
+            sample = self._logits(torch.zeros(1, 2, dtype=torch.long))
+        self.d_vocab_out = self.width = sample.shape[-1]
+        self.d_vocab = int(getattr(model, "d_vocab", self.d_vocab_out))
+        self.model_dtype, self.dtype = sample.dtype, torch.promote_types(sample.dtype, torch.float32)
 
     @contextmanager
     def measuring(self) -> Iterator[None]:
@@ -57,56 +63,97 @@ class BlackBox:
             yield
 
     def states(self, tokens: Int[Tensor, "batch pos"], **_: Any) -> States:
+        return self._logits(tokens).to(self.dtype)[None]
+
+    def _logits(self, tokens: Int[Tensor, "batch pos"]) -> Float[Tensor, "batch pos vocab"]:
         logits = self.model(tokens)
         if not isinstance(logits, Tensor) or logits.ndim != 3 or logits.shape[:2] != tokens.shape:
             found = tuple(logits.shape) if isinstance(logits, Tensor) else type(logits).__name__
             raise TypeError(
                 f"a black-box model must map [batch, pos] tokens to [batch, pos, vocab] logits, but gave {found}."
             )
-        return logits.to(torch.promote_types(logits.dtype, torch.float32))[None]
+        return logits
 
     def logits(self, states: Float[Tensor, "... width"]) -> Float[Tensor, "... vocab"]:
         return states
 
     def batch_tokens(self, memory: float | None) -> int:
         budget = min(2**28, free_memory() // 4 if memory is None else int(memory * 1e9))
-        return max(1, min(16_384, budget // (16 * self.d_vocab)))
+        return max(1, min(16_384, budget // (16 * self.width)))
 
-    def provenance(self, n_prompts: int, **options: Any) -> Provenance:
-        signature = digest([f"{value:.5g}" for value in self._sample.flatten()[:256].tolist()])
-        dtype = str(self.dtype).removeprefix("torch.")
-        return Provenance(self.name, "black box", signature, dtype=dtype, options=options, n_prompts=n_prompts)
+    def provenance(self, n_prompts: int, longest: Tokens, **options: Any) -> Provenance:
+        """Nothing is known of its weights, so it is known by its logits on a fixed prompt and on the `longest`."""
+        prompts = {
+            UNHOOKED: fixed_prompt(min(self.d_vocab, self.width), min(8, self.n_ctx)),
+            digest(longest): [longest],
+        }
+        return Provenance(
+            self.name,
+            "black box",
+            dtype=str(self.model_dtype).removeprefix("torch."),
+            options=options,
+            n_prompts=n_prompts,
+            behaviour={name: sketch(self.states(torch.as_tensor(tokens))[0]) for name, tokens in prompts.items()},
+        )
 
 
 class Transformer:
-    """`sites` are read through the final norm, and `None` among them stands for the model's own output."""
+    """`sites` are read through the model's own head, and `None` among them stands for its output.
+
+    Where the head is not the usual formula, or is hooked, there is no `readout`, and the states are the logits.
+    """
 
     def __init__(self, model: Any, sites: Sequence[str | None]) -> None:
         self.host = host = Host(model)
         self.model, self.tokenizer, self.name, self.bos = model, host.tokenizer, host.name, host.bos
-        self.n_ctx, self.d_vocab, self.dtype = host.n_ctx, host.d_vocab, host.work_dtype
-        self.measuring, self.provenance = host.measuring, host.provenance
+        self.n_ctx, self.d_vocab = host.n_ctx, host.d_vocab
+        self.model_dtype, self.dtype = host.dtype, host.work_dtype
+        self.measuring, self.may_share = host.measuring, host.hooks.portable
         self.sites = list(sites)
         readout = Readout(host)
         self._taps = {site: readout.tap if site is None else host.tap(site) for site in sites}
         with host.measuring():
-            self.readout = readout if readout.faithful else None
-        if not self.readout and any(sites):
-            raise ValueError("at= needs a plain unembedding, but this model's is hooked or unusual.")
-        self.width = self.readout.weight.shape[1] if self.readout else self.d_vocab
-        self.is_transparent = host.hooks.portable
-        fills_cache = not all(site and precedes_cache(site) for site in sites)  # A pass ends at its last site.
-        self.cache = CacheSupport(host) if self.is_transparent and fills_cache else None
+            self._trial = readout.trial
+            self.readout = readout if (readout.reads_streams if any(sites) else readout.faithful) else None
+        self.d_vocab_out = self._trial.logits.shape[-1]
+        self.width = self.readout.weight.shape[1] if self.readout else self.d_vocab_out
 
     def states(self, tokens: Int[Tensor, "batch pos"], **options: Any) -> States:
         if not self.readout:
-            return self.host.forward(tokens, **options).to(self.dtype)[None]
+            return torch.stack([self._own_logits(tokens, site, options) for site in self.sites]).to(self.dtype)
         found = self.host.read(tokens, self._taps, **options)
-        for site, activation in found.items():
-            if activation.shape[2:] != (self.width,):
-                raise ValueError(f"at must be a residual site, but {site} has shape {tuple(activation.shape)}.")
-        states = [found[site] if site is None else self.readout.normalise(found[site]) for site in self.sites]
-        return torch.stack(states).to(self.dtype)
+        states = [x if site is None else self.readout.normalise(self._stream(site, x)) for site, x in found.items()]
+        by_site = dict(zip(found, states))
+        return torch.stack([by_site[site].to(self.dtype) for site in self.sites])
+
+    def _own_logits(self, tokens: Int[Tensor, "batch pos"], site: str | None, options: dict[str, Any]) -> Tensor:
+        """The model's logits, with the activation at `site` put in place of the final stream."""
+        held: list[Tensor] = []
+
+        def put(_: Tensor) -> Tensor:
+            if not held:
+                raise ValueError(
+                    f"the forward pass of {self.name} does not reach {site} within its blocks. Change at=."
+                )
+            return held[0]
+
+        edits: list[Any] = []
+        if site is not None:
+            keep = (self._taps[site], lambda x: held.append(self._stream(site, x).clone()))
+            edits = [keep, (Tap(self.host.stream(self.host.n_layers)), put)]
+        with attached(edits):
+            return self.host.forward(tokens, **options)
+
+    def _stream(self, site: str, activation: Tensor) -> Tensor:
+        if activation.shape[2:] != (self.host.d_model,) or not self.host.has_named_stream:
+            raise ValueError(f"at must be a residual site, but {site} has shape {tuple(activation.shape)}.")
+        return activation
+
+    def provenance(self, n_prompts: int, longest: Tokens, **options: Any) -> Provenance:
+        unhooked = self._trial.logits if self._trial.states is None else self._trial.states
+        provenance = self.host.provenance(n_prompts, **options)
+        provenance = dataclasses.replace(provenance, behaviour={UNHOOKED: sketch(unhooked)})
+        return identified(self.host, provenance, partial(all_states, self), longest)
 
     def logits(self, states: Float[Tensor, "... width"]) -> Float[Tensor, "... vocab"]:
         return self.readout.logits(states) if self.readout else states
@@ -117,6 +164,14 @@ class Transformer:
 
 
 Source = BlackBox | Transformer
+
+
+def all_states(source: Source, tokens: Int[Tensor, "batch pos"]) -> Float[Tensor, "batch pos site*width"]:
+    return side_by_side(source.states(tokens))
+
+
+def side_by_side(states: Float[Tensor, "site ... width"]) -> Float[Tensor, "... site*width"]:
+    return states.movedim(0, -2).flatten(-2)
 
 
 def open_source(model: Any, sites: Sequence[str | None] = (None,)) -> Source:

@@ -1,7 +1,7 @@
-"""The small per-prompt factors F that sit between a branch's weights: W_out · F · W_in.
+"""The small per-prompt kernels F that sit between a branch's weights: W_out · F · W_in.
 
 Each is block diagonal over heads, and an MLP is one wide head. They share four operations:
-`right` (F x), `left` (yᵀF), `rows` (F W), and `weighted`, which is the core of the mean of a product:
+`push` (F x), `pull` (yᵀF), `rows` (F W), and `weighted`, which is the core of the mean of a product:
 
     weighted(slopes, reads)[neuron] = Σ_prompt Σ_term slopes[term, neuron, prompt] · reads[term, neuron]ᵀ F_prompt
 """
@@ -27,15 +27,15 @@ Weighted = Float[Tensor, "neuron head width"]
 class Diagonal:
     gain: Float[Tensor, "prompt head width"]
 
-    def right(self, x: Vectors) -> Vectors:
+    def push(self, x: Vectors) -> Vectors:
         return x * self.gain[:, None]
 
-    left = right
+    pull = push
 
     def rows(self, weight: Weight) -> Rows:
         return self.gain[..., None] * weight
 
-    def summed(self) -> Factor:
+    def summed(self) -> Kernel:
         return Diagonal(self.gain.sum(0, keepdim=True))
 
     def weighted(self, slopes: Slopes, reads: Reads) -> Weighted:
@@ -49,17 +49,17 @@ class Outer:
     writes: Float[Tensor, "prompt head width"]
     reads: Float[Tensor, "prompt head width"]
 
-    def right(self, x: Vectors) -> Vectors:
+    def push(self, x: Vectors) -> Vectors:
         return self.writes[:, None] * (x * self.reads[:, None]).sum(-1, keepdim=True)
 
-    def left(self, y: Vectors) -> Vectors:
-        return Outer(self.reads, self.writes).right(y)
+    def pull(self, y: Vectors) -> Vectors:
+        return Outer(self.reads, self.writes).push(y)
 
     def rows(self, weight: Weight) -> Rows:
         read = einsum(self.reads, weight, "prompt head width, head width d_model -> prompt head d_model")
         return self.writes[..., None] * read[:, :, None]
 
-    def summed(self) -> Factor:
+    def summed(self) -> Kernel:
         return Dense(einsum(self.writes, self.reads, "prompt head d_out, prompt head d_in -> head d_out d_in")[None])
 
     def weighted(self, slopes: Slopes, reads: Reads) -> Weighted:
@@ -74,16 +74,16 @@ class Outer:
 class Dense:
     matrix: Float[Tensor, "prompt head width width"]
 
-    def right(self, x: Vectors) -> Vectors:
+    def push(self, x: Vectors) -> Vectors:
         return (x.transpose(1, 2) @ self.matrix.mT).transpose(1, 2)
 
-    def left(self, y: Vectors) -> Vectors:
+    def pull(self, y: Vectors) -> Vectors:
         return (y.transpose(1, 2) @ self.matrix).transpose(1, 2)
 
     def rows(self, weight: Weight) -> Rows:
         return self.matrix @ weight
 
-    def summed(self) -> Factor:
+    def summed(self) -> Kernel:
         return Dense(self.matrix.sum(0, keepdim=True))
 
     def weighted(self, slopes: Slopes, reads: Reads) -> Weighted:
@@ -110,7 +110,7 @@ class Dense:
         return result.transpose(0, 1)
 
 
-Factor = Diagonal | Outer | Dense
+Kernel = Diagonal | Outer | Dense
 
 
 def tiles(size: int, step: int) -> list[slice]:

@@ -1,7 +1,7 @@
-"""The closed form's algebra, written once for every architecture. docs/closed-form.md derives it.
+"""The closed form's algebra, written once for every architecture.
 
 For each prompt, a branch's Jacobian is   out · Σ_path F_path · W_path  +  Σ_r writes_r · readsᵀ_r,
-with fixed weights and small factors, and a block's Jacobian is the product of (I + branch).
+with fixed weights and small kernels, and a block's Jacobian is the product of (I + branch).
 """
 
 from __future__ import annotations
@@ -14,9 +14,8 @@ from einops import einsum
 from jaxtyping import Float
 from torch import Tensor
 
-from tl_jacobian.jacobian.routes.factors import Diagonal, Factor, tiles
-
-Vectors = Float[Tensor, "prompt vector d_model"]
+from tl_jacobian.jacobian.closed_form.kernels import Diagonal, Kernel, tiles
+from tl_jacobian.jacobian.operator import Vectors
 
 # Up to this many prompts, multiplying out each one's matrices is cheaper than the fixed cost of the mean.
 FEW_PROMPTS = 3
@@ -24,17 +23,17 @@ FEW_PROMPTS = 3
 
 @dataclass(frozen=True)
 class Path:
-    """A weight and its factor. With grouped queries, several of the factor's heads share one of the weight's."""
+    """A weight and its kernel. With grouped queries, several of the kernel's heads share one of the weight's."""
 
     weight: Float[Tensor, "kv_head width d_model"]
-    factor: Factor
+    kernel: Kernel
     n_heads: int
 
     def spread(self, x: Float[Tensor, "prompt vector kv_head*width"]) -> Tensor:
         return self._per_head(x.unflatten(-1, self.weight.shape[:2]), -2)
 
-    def right(self, x: Vectors) -> Float[Tensor, "prompt vector head*width"]:
-        return self.factor.right(self.spread(x @ self.weight.flatten(0, 1).T)).flatten(-2)
+    def push(self, x: Vectors) -> Float[Tensor, "prompt vector head*width"]:
+        return self.kernel.push(self.spread(x @ self.weight.flatten(0, 1).T)).flatten(-2)
 
     def read(self, y: Float[Tensor, "... head width"]) -> Float[Tensor, "... d_model"]:
         """yᵀW."""
@@ -43,8 +42,8 @@ class Path:
         return y.flatten(-2) @ self.weight.flatten(0, 1)
 
     def rows(self, *, summed: bool) -> Float[Tensor, "prompt head*width d_model"]:
-        factor = self.factor.summed() if summed else self.factor
-        return factor.rows(self._per_head(self.weight, 0)).flatten(1, 2)
+        kernel = self.kernel.summed() if summed else self.kernel
+        return kernel.rows(self._per_head(self.weight, 0)).flatten(1, 2)
 
     def _per_head(self, x: Tensor, dim: int) -> Tensor:
         group = self.n_heads // len(self.weight)
@@ -63,16 +62,16 @@ class BranchMap:
     def plus(self, writes: Vectors, reads: Vectors) -> BranchMap:
         return replace(self, writes=torch.cat([self.writes, writes], 1), reads=torch.cat([self.reads, reads], 1))
 
-    def right(self, x: Vectors) -> Vectors:
-        inner = reduce(torch.add, (path.right(x) for path in self.paths))
+    def push(self, x: Vectors) -> Vectors:
+        inner = reduce(torch.add, (path.push(x) for path in self.paths))
         return inner @ self.out.T + (x @ self.reads.mT) @ self.writes
 
-    def left(self, y: Vectors) -> Vectors:
-        return self.structured_left(y) + (y @ self.writes.mT) @ self.reads
+    def pull(self, y: Vectors) -> Vectors:
+        return self.structured_pull(y) + (y @ self.writes.mT) @ self.reads
 
-    def structured_left(self, y: Vectors) -> Vectors:
+    def structured_pull(self, y: Vectors) -> Vectors:
         inner = (y @ self.out).unflatten(-1, (self.paths[0].n_heads, -1))
-        return reduce(torch.add, (path.read(path.factor.left(inner)) for path in self.paths))
+        return reduce(torch.add, (path.read(path.kernel.pull(inner)) for path in self.paths))
 
     def rows(self, *, summed: bool = False) -> Float[Tensor, "prompt head*width d_model"]:
         return reduce(Tensor.add_, (path.rows(summed=summed) for path in self.paths))
@@ -81,7 +80,7 @@ class BranchMap:
         rows = self.rows()
         return torch.bmm(self.out.expand(len(rows), -1, -1), rows).baddbmm_(self.writes.mT, self.reads)
 
-    def total(self) -> Float[Tensor, "d_model d_model"]:
+    def sum(self) -> Float[Tensor, "d_model d_model"]:
         return self.out @ self.rows(summed=True)[0] + outer_sum(self.writes, self.reads)
 
 
@@ -97,14 +96,14 @@ class BlockMap:
     def stages(self) -> list[tuple[BranchMap, ...]]:
         return [self.branches] if self.parallel else [(branch,) for branch in self.branches]
 
-    def right(self, x: Vectors) -> Vectors:
+    def push(self, x: Vectors) -> Vectors:
         for stage in self.stages:
-            x = sum((branch.right(x) for branch in stage), x)
+            x = sum((branch.push(x) for branch in stage), x)
         return self.scale * x
 
-    def left(self, y: Vectors) -> Vectors:
+    def pull(self, y: Vectors) -> Vectors:
         for stage in reversed(self.stages):
-            y = sum((branch.left(y) for branch in stage), y)
+            y = sum((branch.pull(y) for branch in stage), y)
         return self.scale * y
 
     def dense(self) -> Float[Tensor, "prompt d_model d_model"]:
@@ -113,24 +112,24 @@ class BlockMap:
             matrix.diagonal(dim1=1, dim2=2).add_(1)
         return reduce(lambda earlier, later: later @ earlier, matrices).mul_(self.scale)
 
-    def total(self) -> Float[Tensor, "d_model d_model"]:
+    def sum(self) -> Float[Tensor, "d_model d_model"]:
         """The sum over prompts, with the d³ products done once instead of once a prompt."""
         attention, *rest = self.branches
         n_prompts = len(attention.writes)
         if n_prompts <= FEW_PROMPTS:
             return self.dense().sum(0)
-        total = attention.total()
+        total = attention.sum()
         total.diagonal().add_(n_prompts)
         if self.parallel or not rest:
-            return self.scale * sum((branch.total() for branch in rest), total)
+            return self.scale * sum((branch.sum() for branch in rest), total)
         total += _mlp_after_attention(rest[0], attention)
         for depth, narrow in enumerate(rest[1:], start=2):
             # A narrow branch has so few rows that they are simply carried back through the earlier ones.
             earlier = BlockMap(self.branches[:depth], parallel=False, scale=1.0)
-            total += outer_sum(narrow.writes, earlier.left(narrow.reads))
+            total += outer_sum(narrow.writes, earlier.pull(narrow.reads))
             for rows in tiles(narrow.out.shape[1], 2048 // n_prompts):
                 scaled = _slopes(narrow, rows).mT[..., None] * _weights(narrow, rows)[:, None]
-                total.addmm_(narrow.out[:, rows], earlier.left(scaled.sum(0)).sum(0))
+                total.addmm_(narrow.out[:, rows], earlier.pull(scaled.sum(0)).sum(0))
         return self.scale * total
 
 
@@ -140,20 +139,20 @@ def outer_sum(writes: Vectors, reads: Vectors) -> Float[Tensor, "d_model d_model
 
 def _mlp_after_attention(mlp: BranchMap, attention: BranchMap) -> Float[Tensor, "d_model d_model"]:
     """Σ_prompt M(I + A), a tile of neurons at a time."""
-    total = outer_sum(mlp.right(attention.writes), attention.reads)
-    total += outer_sum(mlp.writes, mlp.reads + attention.structured_left(mlp.reads))
+    total = outer_sum(mlp.push(attention.writes), attention.reads)
+    total += outer_sum(mlp.writes, mlp.reads + attention.structured_pull(mlp.reads))
     for neurons in tiles(mlp.out.shape[1], 3072):
         slopes, weights = _slopes(mlp, neurons), _weights(mlp, neurons)
         reads = (weights @ attention.out).unflatten(-1, (attention.paths[0].n_heads, -1))
         rows = (slopes.sum(-1, keepdim=True) * weights).sum(0)
         for path in attention.paths:
-            rows += path.read(path.factor.weighted(slopes, reads))
+            rows += path.read(path.kernel.weighted(slopes, reads))
         total.addmm_(mlp.out[:, neurons], rows)
     return total
 
 
 def _slopes(mlp: BranchMap, neurons: slice) -> Float[Tensor, "term neuron prompt"]:
-    gains = [path.factor.gain for path in mlp.paths if isinstance(path.factor, Diagonal)]
+    gains = [path.kernel.gain for path in mlp.paths if isinstance(path.kernel, Diagonal)]
     return torch.stack([gain[:, 0, neurons].T for gain in gains])
 
 

@@ -8,6 +8,8 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
+from tl_jacobian.core.checks import seeded
+
 Product = Callable[[Float[Tensor, "vector d"]], Float[Tensor, "vector d"]]
 
 OVERSAMPLING = 8
@@ -16,23 +18,23 @@ RESIDUAL = 3e-3
 
 
 def top_singular(
-    left: Product, right: Product, d: int, rank: int, seed: int, noise: float
+    pull: Product, push: Product, d: int, rank: int, seed: int, noise: float
 ) -> tuple[Float[Tensor, "d rank"], Float[Tensor, " rank"], Float[Tensor, "rank d"]]:
-    """U, σ and Vᵀ of P, from `left` (rows y ↦ yP) and `right` (rows x ↦ xPᵀ), whose relative error is `noise`.
+    """U, σ and Vᵀ of P, from `pull` (rows y ↦ yP) and `push` (rows x ↦ xPᵀ), whose relative error is `noise`.
 
     A randomised block Krylov space grows until the triplets satisfy Pv = σu, so a flat spectrum takes
     more products instead of giving a worse answer.
     """
     size = min(d, rank + OVERSAMPLING)
-    new = right(torch.randn(size, d, generator=torch.Generator().manual_seed(seed), dtype=torch.float64))
+    new = push(torch.randn(size, d, generator=seeded(seed), dtype=torch.float64))
     basis = images = torch.zeros(0, d, dtype=torch.float64)
     while True:
         new = torch.linalg.qr(torch.cat([basis, new]).T).Q.T[len(basis) :]
-        basis, images = torch.cat([basis, new]), torch.cat([images, left(new)])
+        basis, images = torch.cat([basis, new]), torch.cat([images, pull(new)])
         mixing, values, inputs = torch.linalg.svd(images, full_matrices=False)
         outputs = mixing.T[:size] @ basis
         if len(basis) < d:
-            new = right(inputs[:size])
+            new = push(inputs[:size])
             residuals = (new - values[:size, None] * outputs).norm(dim=1)
         if len(basis) == d or (residuals <= RESIDUAL * values[:size] + noise * values[0])[:rank].all():
             return outputs[:rank].T, values[:rank], inputs[:rank]

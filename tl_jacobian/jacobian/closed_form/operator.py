@@ -1,0 +1,116 @@
+"""One block's closed form, as an operator that checks what it returns."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass, replace
+
+import torch
+from jaxtyping import Float
+from torch import Tensor
+
+from tl_jacobian.core.fallback import Failed, agree, attempt, check_vectors
+from tl_jacobian.core.subspace import Subspace
+from tl_jacobian.host.blocks import Block
+from tl_jacobian.jacobian.closed_form.algebra import BlockMap
+from tl_jacobian.jacobian.closed_form.assemble import assemble
+from tl_jacobian.jacobian.closed_form.reading import BranchReading, leaves, map_tensors
+from tl_jacobian.jacobian.operator import Matrices, Operator, Vectors
+
+
+@dataclass(frozen=True)
+class ClosedForm(Operator):
+    """It holds only the readings, and the subspaces that hooks have `removed` after the block.
+
+    `pull` is checked against the live model. Every other product is checked against `pull` each time, and if it
+    fails, `reject` is told and the answer comes from `pull`.
+    """
+
+    block: Block
+    readings: tuple[BranchReading, ...]
+    removed: tuple[Subspace, ...]
+    reject: Callable[[str], None]
+
+    @staticmethod
+    def join(parts: Sequence[ClosedForm]) -> ClosedForm:
+        """One operator for the prompts of all the parts, which must have the same `structure`."""
+        return replace(parts[0], readings=map_tensors(lambda *x: torch.cat(x), *(part.readings for part in parts)))
+
+    @property
+    def structure(self) -> Hashable:
+        """Which readings there are, since a lone token has fewer, and which projections."""
+        return self.block, *(x is None for x in leaves(self.readings)), *self.removed
+
+    @property
+    def n_bytes(self) -> int:
+        return sum(x.nbytes for x in leaves(self.readings) if x is not None)
+
+    def __len__(self) -> int:
+        return len(self._like)
+
+    @property
+    def width(self) -> int:
+        return len(self.block.branches[0].core.out.weight())
+
+    def select(self, rows: slice) -> ClosedForm:
+        return replace(self, readings=map_tensors(lambda x: x[rows], self.readings))
+
+    def pull(self, u: Vectors) -> Vectors:
+        return assemble(self.block, self.readings).pull(_without(u.to(self._like), self.removed[::-1]))
+
+    def push(self, v: Vectors) -> Vectors:
+        v = v.to(self._like)
+        with attempt(self.reject):
+            block, u = self._assembled()
+            pushed = block.push(torch.cat([v, u.flip(-1)], 1))
+            # uᵀ(Jw) is one number, which can be near zero by chance, so its error is held against |Jw|.
+            gap = (u * pushed[:, -1:]).sum(-1) - (block.pull(u) * u.flip(-1)).sum(-1)
+            if not (gap.abs() <= 4 * self._tolerance * pushed[:, -1:].norm(dim=-1)).all():
+                raise Failed("its forward product fails its check")
+            return _without(pushed[:, :-1], self.removed)
+        return super().push(v)
+
+    def dense(self) -> Matrices:
+        with attempt(self.reject):
+            block, u = self._assembled()
+            matrices = block.dense()
+            self._check("its matrices fail their check", u @ matrices, block.pull(u), u)
+            return _without(matrices.mT, self.removed).mT
+        return super().dense()
+
+    def after(self, later: Matrices) -> Matrices:
+        matrices = self.dense()
+        return later.to(matrices.device) @ matrices.to(later.dtype)
+
+    def sum(self) -> Float[Tensor, "d_out d_in"]:
+        with attempt(self.reject):
+            block, u = self._assembled()
+            total = block.sum()
+            self._check("its sum over prompts fails its check", u[0] @ total, block.pull(u).sum(0), u.sum(0))
+            return _without(total.T, self.removed).T
+        return super().sum()
+
+    def _assembled(self) -> tuple[BlockMap, Vectors]:
+        u = check_vectors(1, 1, self.width, like=self._like).expand(len(self), -1, -1)
+        return assemble(self.block, self.readings), u
+
+    def _check(self, failure: str, found: Tensor, expected: Tensor, skip: Tensor) -> None:
+        """The error is held against what the block adds to the skip."""
+        slack = 16 * torch.finfo(found.dtype).eps * expected.norm(dim=-1)
+        skip = self.block.scale * skip
+        if not agree(found - skip, expected - skip, self._tolerance, slack):
+            raise Failed(failure)
+
+    @property
+    def _tolerance(self) -> float:
+        return 1e-9 if self._like.dtype == torch.float64 else 1e-4
+
+    @property
+    def _like(self) -> Tensor:
+        return next(x for x in leaves(self.readings) if x is not None)
+
+
+def _without(x: Float[Tensor, "... d_model"], subspaces: Sequence[Subspace]) -> Tensor:
+    for subspace in subspaces:
+        x = x - subspace.project(x)
+    return x

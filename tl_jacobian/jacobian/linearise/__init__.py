@@ -1,0 +1,1 @@
+"""From forward passes to checked operators."""

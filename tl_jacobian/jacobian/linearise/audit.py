@@ -1,0 +1,108 @@
+"""Finding out, exactly and at any precision, what the user's hooks do to the derivative in one pass."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.autograd.graph import GradientEdge, get_gradient_edge
+
+from tl_jacobian.core.fallback import check_vectors
+from tl_jacobian.core.gradients import ancestors
+from tl_jacobian.core.subspace import Subspace
+from tl_jacobian.host.hooks import EVERY_MODULE, Hook
+from tl_jacobian.host.model import Host
+from tl_jacobian.host.taps import Tap, on_call
+from tl_jacobian.jacobian.linearise.graph import is_input
+
+
+@dataclass
+class Effects:
+    """What hooks did within one block, and between it and the next.
+
+    Every hook that changed anything is among the `editors`. Some added a constant, which leaves the derivative's
+    form alone. Some `removed` subspaces after the block, as they declare. The others are `nonlinear` if their
+    derivative was seen to differ from the identity, and `opaque` if it cannot be tested apart from the block.
+    """
+
+    editors: list[Hook] = field(default_factory=list)
+    removed: list[Subspace] = field(default_factory=list)
+    nonlinear: list[Hook] = field(default_factory=list)
+    opaque: list[Hook] = field(default_factory=list)
+
+
+class HookAudit:
+    """Watches the hooks during one pass. A hook counts for the block in which it runs, whatever its name."""
+
+    def __init__(self, host: Host, stack: ExitStack, between_blocks: Callable[[], bool]) -> None:
+        self._between_blocks = between_blocks
+        self._everywhere = [hook for hook in host.hooks.all if hook.site == EVERY_MODULE]
+        self._effects = Effects()
+        self.editors: list[Hook] = list(self._everywhere)
+        for module, hooks in host.hooks.by_module().items():
+            watch = self._watch_point if all(hook.edits_activation_only for hook in hooks) else self._watch_module
+            watch(module, hooks, stack)
+
+    def take(self) -> Effects:
+        """The effects since the last call."""
+        effects, self._effects = self._effects, Effects()
+        effects.editors += self._everywhere
+        effects.opaque += self._everywhere
+        return effects
+
+    def _note(self, hooks: list[Hook], kind: list[Hook] | None = None) -> None:
+        self.editors += hooks
+        self._effects.editors += hooks
+        if kind is not None:
+            kind += hooks
+
+    def _watch_module(self, module: nn.Module, hooks: list[Hook], stack: ExitStack) -> None:
+        def note(_: Any) -> None:
+            self._note(hooks, self._effects.nonlinear if any(h.stands_in for h in hooks) else self._effects.opaque)
+
+        stack.enter_context(on_call(module, note))
+        stack.enter_context(Tap(module).attach(note))
+
+    def _watch_point(self, module: nn.Module, hooks: list[Hook], stack: ExitStack) -> None:
+        before: list[Any] = []
+
+        def remember(x: Any) -> None:
+            on_graph = isinstance(x, Tensor) and x.requires_grad
+            before[:] = x, getattr(x, "_version", None), get_gradient_edge(x) if on_graph else None
+
+        def compare(y: Any) -> None:
+            x, version, edge = before
+            before.clear()
+            untouched = getattr(y, "_version", None) == version
+            if getattr(x, "_backward_hooks", None):  # A hook has hooked the tensor's gradient.
+                self._note(hooks, self._effects.opaque)
+            if untouched and y is x:
+                return
+            if self._between_blocks() and all(hook.removes is not None for hook in hooks):
+                self._note(hooks)
+                self._effects.removed += [subspace for hook in hooks for subspace in hook.removes or ()]
+            elif not _adds_a_constant(y, edge):
+                self._note(hooks, self._effects.nonlinear)
+            elif not (untouched and isinstance(y, Tensor) and y.is_set_to(x)):  # The bridge returns views.
+                self._note(hooks)
+
+        stack.enter_context(Tap(module).attach(remember, first=True))
+        stack.enter_context(Tap(module).attach(compare))
+
+
+def _adds_a_constant(output: Any, edge: GradientEdge | None) -> bool:
+    """Whether the gradient passes to the hook's input unchanged, and goes nowhere else in the stream."""
+    if not (isinstance(output, Tensor) and output.requires_grad):
+        return edge is None
+    own = edge and edge.node
+    if any(is_input(node) and node is not own for node in ancestors(output, lambda node: node is own)):
+        return False
+    if edge is None:
+        return True
+    cotangent = check_vectors(*output.shape, like=output)
+    (gradient,) = torch.autograd.grad(output, [edge], cotangent, retain_graph=True, allow_unused=True)
+    return gradient is not None and torch.equal(gradient, cotangent)

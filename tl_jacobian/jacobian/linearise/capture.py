@@ -1,0 +1,151 @@
+"""Watching one forward pass, a block at a time."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+from jaxtyping import Bool, Float, Int
+from torch import Tensor
+from torch.autograd.graph import GradientEdge
+
+from tl_jacobian.host.blocks import Block
+from tl_jacobian.host.model import Host, StopPass
+from tl_jacobian.host.taps import BlockCall, Tap, on_call
+from tl_jacobian.jacobian.closed_form.activations import Activations
+from tl_jacobian.jacobian.linearise.audit import Effects, HookAudit
+from tl_jacobian.jacobian.linearise.graph import Graph, Stream, mark_input
+
+Token = Float[Tensor, "prompt width"]
+
+
+@dataclass(frozen=True)
+class Batch:
+    """The prompts of one pass. `numbers` name them in errors, and `indices` point at the token of interest."""
+
+    numbers: list[int]
+    indices: Int[Tensor, " prompt"]
+    real: Bool[Tensor, "prompt pos"]
+    tokens: Int[Tensor, "prompt pos"] | None
+
+    def token(self, stream: Stream) -> Token:
+        return stream.detach()[torch.arange(len(stream)), self.indices].flatten(1)
+
+    def check_finite(self, x: Float[Tensor, "prompt ..."], where: str) -> None:
+        if not (finite := x.isfinite().flatten(1).all(1)).all():
+            raise ValueError(
+                f"{where} is not finite (NaN or infinity) for prompt {self.numbers[int(finite.int().argmin())]}. "
+                "Check the weights and the active hooks, or load the model in a wider dtype."
+            )
+
+
+@dataclass(frozen=True)
+class BlockPass:
+    """One block's part of a pass. `written` is its output at the token, before any hook between blocks."""
+
+    layer: int
+    batch: Batch
+    stream: Stream
+    written: Token
+    graph: Graph
+    activations: Activations
+    effects: Effects
+
+
+class Capture:
+    """Hooks that hand each block's `BlockPass` to `on_block` as soon as it has run. Its graph lives only if kept.
+
+    Args:
+        locate: gives the batch, from the first stream.
+        described: the blocks whose parts are tapped.
+        inject: streams to put in place of those that blocks read.
+        connected: keep one graph through all the blocks.
+        stop: end the pass after the last block.
+        graph_bytes: the memory for one backward pass.
+    """
+
+    def __init__(
+        self,
+        host: Host,
+        layers: Collection[int],
+        locate: Callable[[Stream], Batch],
+        on_block: Callable[[BlockPass], object],
+        *,
+        described: Mapping[int, Block] | None = None,
+        inject: Mapping[int, Stream] | None = None,
+        connected: bool = False,
+        stop: bool = True,
+        graph_bytes: int = 2**28,
+        n_keys: int = 0,
+    ) -> None:
+        self._host, self._layers, self._locate, self._on_block = host, layers, locate, on_block
+        self._described, self._inject = described or {}, inject or {}
+        self._connected, self._stop, self._graph_bytes, self._n_keys = connected, stop, graph_bytes, n_keys
+        self.batch: Batch | None = None
+        self._open: tuple[int, Stream, GradientEdge] | None = None
+        self._written: Token | None = None
+        self._seen: dict[Tap, Tensor] = {}
+        self._calls: dict[int, BlockCall] = {}
+
+    @contextmanager
+    def watching(self) -> Iterator[None]:
+        host = self._host
+        with ExitStack() as stack:
+            self.audit = HookAudit(host, stack, lambda: self._written is not None)
+            for layer in self._layers:
+                stack.enter_context(Tap(host.block_output(layer)).attach(self._at_output, first=True))
+            for layer in sorted({*self._inject, *self._layers, *(layer + 1 for layer in self._layers)}):
+                stack.enter_context(Tap(host.stream(layer)).attach(partial(self._at_stream, layer)))
+            for layer, block in self._described.items():
+                stack.enter_context(on_call(host.model.blocks[layer], partial(self._keep_call, layer)))
+                for tap in block.taps():
+                    stack.enter_context(tap.attach(partial(self._keep, tap)))
+            yield
+
+    def _at_output(self, stream: Stream) -> None:
+        if self.batch:
+            self._written = self.batch.token(stream)
+
+    def _at_stream(self, layer: int, stream: Stream) -> Stream:
+        batch = self.batch = self.batch or self._locate(stream)
+        effects = self.audit.take()
+        if self._open:
+            self._close_block(batch, stream, effects)
+        if layer > max(self._layers) and self._stop:
+            raise StopPass
+        if layer in self._inject:
+            stream = self._inject[layer].to(stream, copy=True)
+        if layer not in self._layers:
+            return stream.clone() if self._connected else stream.detach().clone()  # Later hooks may edit in place.
+        batch.check_finite(batch.token(stream), f"the input of layer {layer}")
+        copy, edge = mark_input(stream, connected=self._connected)
+        self._open = layer, stream.detach(), edge
+        return copy
+
+    def _close_block(self, batch: Batch, output: Stream, effects: Effects) -> None:
+        assert self._open
+        (layer, stream, edge), written, seen = self._open, self._written, self._seen
+        self._open, self._written, self._seen = None, None, {}
+        batch.check_finite(batch.token(output), f"the output of layer {layer}")
+        graph = Graph(edge, output, batch.indices, self._vectors_at_once(output))
+        activations = Activations(seen, self._calls.pop(layer, {}), batch.indices, self._host.dtype)
+        written = batch.token(output) if written is None else written
+        with torch.no_grad():
+            self._on_block(BlockPass(layer, batch, stream, written, graph, activations, effects))
+
+    def _vectors_at_once(self, stream: Stream) -> int:
+        n_prompts, length = stream.shape[:2]
+        host, n_keys = self._host, self._n_keys or length
+        attention = 4 * n_keys * (host.d_model + length * host.cfg.n_heads) * stream.element_size()
+        # On a CPU, larger buffers cost more in page faults than batching saves.
+        room = min(self._graph_bytes, 2**26) if stream.device.type == "cpu" else self._graph_bytes
+        return max(1, room // (n_prompts * (length * host.token_bytes + attention)))
+
+    def _keep(self, tap: Tap, activation: Tensor) -> None:
+        self._seen[tap] = activation.detach()
+
+    def _keep_call(self, layer: int, call: BlockCall) -> None:
+        self._calls[layer] = call

@@ -1,0 +1,41 @@
+"""Each block's route, and the reason for it."""
+
+from __future__ import annotations
+
+import warnings
+
+from tl_jacobian.core.fallback import SlowRouteWarning, attempt
+from tl_jacobian.host.blocks import Block
+from tl_jacobian.host.describe import describe_block
+from tl_jacobian.host.model import Host
+from tl_jacobian.jacobian.request import Request
+
+
+class Plan:
+    """`described` has the blocks that may still take the closed form, and `reasons` says why others did not."""
+
+    def __init__(self, host: Host, request: Request) -> None:
+        self._host, self._method = host, request.method
+        self.described: dict[int, Block] = {}
+        self.reasons: dict[int, str] = {}
+        self.unreplayable: set[int] = set()
+        with host.hooks.muted():
+            for layer in request.layers:
+                host.stream(layer)  # Raises if the model has no such stream.
+                if self._method == "autograd":
+                    self.reasons[layer] = 'method="autograd"'
+                    continue
+                with attempt(lambda reason, layer=layer: self.reject(layer, reason)):  # type: ignore[misc]
+                    self.described[layer] = describe_block(host, layer)
+
+    def reject(self, layer: int, reason: str, *, for_good: bool = True) -> None:
+        """Send a block to autograd, for the rest of the run or for one batch."""
+        problem = f"the closed form does not hold for layer {layer} of {self._host.name}: {reason}."
+        if self._method == "closed_form":
+            raise ValueError(f'{problem} Pass method="auto" to use autograd there.')
+        if not self.reasons:
+            advice = "Autograd is used there instead, which is many times slower; see provenance.routes."
+            warnings.warn(f"{problem} {advice}", SlowRouteWarning, stacklevel=2)
+        self.reasons.setdefault(layer, reason)
+        if for_good:
+            self.described.pop(layer, None)

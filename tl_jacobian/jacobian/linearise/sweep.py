@@ -1,0 +1,56 @@
+"""Supplying passes over a set of prompts."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+
+import torch
+from jaxtyping import Int
+from torch import Tensor
+
+from tl_jacobian.host.batching import Batcher, real_tokens
+from tl_jacobian.host.prompts import Tokens
+from tl_jacobian.host.taps import Tap
+from tl_jacobian.jacobian.linearise.capture import Batch
+from tl_jacobian.jacobian.linearise.choose import Linearised
+from tl_jacobian.jacobian.linearise.lineariser import Lineariser
+
+
+class Sweep:
+    """`positions` has the token of interest in each prompt."""
+
+    def __init__(self, lineariser: Lineariser, prompts: Sequence[Tokens], positions: Sequence[int]) -> None:
+        self._lineariser, self._positions = lineariser, positions
+        needed = [position + 1 for position in positions]
+        self._batcher = Batcher(lineariser.host, prompts, stop=lineariser.request.layers.stop, needed=needed)
+        self.prompts = self._batcher.prompts
+
+    def linearise(self, order: Sequence[int]) -> Iterator[Linearised]:
+        """Operators for these prompts, which must come longest first, a batch at a time."""
+        done = 0
+        while done < len(order):
+            size = self._batch_tokens()
+            rows, tokens = next(self._batcher.batches(size, order=order[done : done + size]))
+            done += len(rows)
+            yield self._linearise(rows, tokens)
+
+    def _batch_tokens(self) -> int:
+        """Each batch is sized by what the earlier ones have shown."""
+        lineariser, host = self._lineariser, self._lineariser.host
+        if lineariser.check_is_due:  # It costs a backward pass, so it gets one prompt.
+            return 1
+        n_layers = len(lineariser.request.layers)
+        n_graphs = n_layers if lineariser.needs_whole_graph else len(lineariser.plan.reasons)
+        size = host.batch_tokens(lineariser.memory, (n_graphs + 1) * host.token_bytes)
+        return min(size, max(1, 2**14 // host.d_model)) if n_graphs else size  # Autograd gains little from a batch.
+
+    def _linearise(self, rows: list[int], tokens: Int[Tensor, "prompt pos"]) -> Linearised:
+        lineariser, host = self._lineariser, self._lineariser.host
+        indices = torch.tensor([self._positions[row] for row in rows])
+        real = real_tokens(self.prompts, rows)
+        if lineariser.request.context == "full":
+            return lineariser.own_pass(Batch(rows, indices, real, tokens))
+        here = torch.arange(len(rows))[:, None], indices[:, None]
+        streams = host.read(tokens, {n: Tap(host.stream(n)) for n in range(lineariser.request.layers.stop)})
+        alone = {layer: stream[here] for layer, stream in streams.items()}
+        return lineariser.own_pass(Batch(rows, 0 * indices, real[here], tokens[here]), alone)

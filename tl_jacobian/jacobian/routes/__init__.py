@@ -1,1 +1,0 @@
-"""The two ways to differentiate a block, and the checks that choose between them."""
