@@ -48,9 +48,9 @@ def test_gpt2_reproduces_the_reference_figures(gpt2, context, ranks, surgery):
     assert response.orders_agree == (context == "full")
 
 
-def test_a_string_gets_one_bos_and_is_never_cut_silently(gpt2):
+def test_a_string_gets_the_hosts_tokens_and_is_never_cut_silently(gpt2):
     matrix = tj.logit_matrix(gpt2, ["Hello", "<|endoftext|>Hello"], ["", " world", "<|endoftext|>"])
-    assert matrix.histories == ((50256, 15496),) * 2
+    assert matrix.histories == ((50256, 15496), (50256, 50256, 15496))
     assert matrix.futures == ((), (995,), (50256,))
     expected = reference.logit_matrix(gpt2, matrix.histories[:1], matrix.futures)[0].gather(1, matrix.token_ids)
     assert error(matrix.values[0], expected) < 1e-5
@@ -77,6 +77,20 @@ def test_steering_does_not_take_an_analysis_own_tokens_for_padding(gpt2):
         together = tj.logit_matrix(gpt2, histories, [[13]], columns=[11, 13])
         alone = tj.merge(tj.logit_matrix(gpt2, [history], [[13]], columns=[11, 13]) for history in histories)
     assert error(together.values, alone.values) < 1e-5
+
+
+@pytest.mark.parametrize("side", ["left", "right"])
+def test_a_padded_tensor_is_read_as_its_strings(gpt2, side):
+    strings, tensor = (
+        tj.layer_jacobians(gpt2, prompts, start=11) for prompts in (TEXTS, gpt2.to_tokens(TEXTS, padding_side=side))
+    )
+    assert torch.equal(tensor.matrices, strings.matrices)
+
+
+def test_futures_keep_their_spaces_and_newlines(gpt2):
+    futures = [".", " .", "\n", "\n\nA", "  two", "0", "é", " "]
+    found = tj.logit_matrix(gpt2, "Hello", futures, columns=[11]).futures
+    assert [list(future) for future in found] == gpt2.tokenizer(futures, add_special_tokens=False)["input_ids"]
 
 
 def test_padded_tokens_with_no_mask_are_refused(gpt2):

@@ -35,8 +35,8 @@ class EditSite:
         return Resumable(self.host, tokens, self.site)
 
     def each(self, batch: Resumable, changes: Sequence[Change]) -> Iterator[Float[Tensor, "batch pos vocab"]]:
-        """The logits under each change, with as many changes in a pass as fit."""
-        step = max(1, self.batch_tokens // batch.tokens.numel())
+        """The logits under each change, with as many changes in a pass as fit and as the user's hooks allow."""
+        step = max(1, self.batch_tokens // batch.tokens.numel()) if self.host.hooks.portable else 1
         for start in range(0, len(changes), step):
             yield from self.logits(batch, changes[start : start + step])
 

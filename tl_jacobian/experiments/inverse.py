@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,15 +11,16 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from tl_jacobian.core.checks import check_int, real_tensor
+from tl_jacobian.core.checks import check_fits, check_int, real_tensor
 from tl_jacobian.core.gradients import pull_back
 from tl_jacobian.core.subspace import Subspace
 from tl_jacobian.core.table import Table
 from tl_jacobian.experiments.edits import EditSite
 from tl_jacobian.host.model import Host
-from tl_jacobian.host.prompts import Prompts, read_prompt, resolve_position, token_text
+from tl_jacobian.host.prompts import Prompts, read_prompt, token_text
 from tl_jacobian.logits.columns import centred
 from tl_jacobian.steering import HookList, Positions, read_positions, read_site, read_subspace, steer
+from tl_jacobian.steering.positions import read_edited_prompts
 
 SHRINKING_STEPS, MAX_STEPS = 15, 30
 
@@ -58,12 +59,27 @@ def smallest_edit(
     The logits are those at the prompt's last token, less their mean over the vocabulary: otherwise the shortest edit
     would raise them all alike, and change no probability. Without `refine` this is the first-order answer, J⁺·change.
     With it, Gauss-Newton steps go on until the real logits move as asked, to a locally shortest edit.
+
+    Args:
+        prompt: one prompt, in any form.
+        tokens: the tokens whose logits should move, as ids or as texts of one token each.
+        change: how far each should move, as one number or one for each token.
+        at: the hook point. The site of `within` is the default.
+        within: a subspace, or a tensor whose rows span one, to which the vector is confined.
+        positions: where in the prompt the vector is added, as in `steer`.
+
+    Returns:
+        The `vector`, its `hooks()`, and a table of what it achieves.
+
+    Example:
+        >>> edit = tj.smallest_edit(model, "The weather today is", " cold", 1.0, at="blocks.6.hook_resid_pre")
+        >>> logits = model.run_with_hooks("The weather today is", fwd_hooks=edit.hooks())
     """
     host = Host(model)
     span, site = (None, read_site(at)) if within is None else read_subspace(within, at)
-    text, chosen = read_prompt(host, prompt, "prompt"), read_positions(positions)
-    for position in chosen or ():
-        resolve_position([text], position)
+    texts, (chosen, *_) = read_edited_prompts(host, prompt, read_positions(positions))
+    if len(texts) != 1:
+        raise ValueError(f"prompt must be one sequence, but got {len(texts)}.")
     ids = _read_tokens(host, tokens)
     wanted = real_tensor("change", change).cpu().double().flatten()
     if len(wanted) not in (1, len(ids)):
@@ -71,8 +87,13 @@ def smallest_edit(
     wanted = wanted.expand(len(ids))
 
     with host.measuring():
-        batch = torch.tensor([text])
+        batch = torch.tensor(texts)
         width = host.read(batch, {site: host.tap(site)})[site].shape[-1] if span is None else len(span.basis)
+        check_fits(
+            f"the derivatives of {len(ids):,} logits",
+            8 * len(ids) * (len(ids) + host.d_vocab + 4 * width),
+            "Pass fewer tokens.",
+        )
         editor = EditSite(host, site, width, chosen, last_only=True)
         prepared = editor.prepare(batch)
 
@@ -87,14 +108,14 @@ def smallest_edit(
 
         noise = 8 * torch.finfo(host.dtype).eps
         vector = lift(_solve(linearise, width if span is None else span.dim, wanted, refine, noise))
-        clean, edited = editor.logits(prepared, [torch.zeros_like, vector.to])[:, 0, -1].cpu().double()
+        clean, edited = (x[0, -1].cpu().double() for x in editor.each(prepared, [torch.zeros_like, vector.to]))
     table = {
         "token": [token_text(host, token) for token in ids],
         "wanted": wanted.numpy(),
         "achieved": centred(edited - clean)[ids].numpy(),
         "log_prob_change": (edited.log_softmax(-1) - clean.log_softmax(-1))[ids].numpy(),
     }
-    provenance = host.provenance(1, at=site, within=None if span is None else span.dim, refine=refine)
+    provenance = host.provenance(1, at=site, within=None if span is None else span.dim, refine=bool(refine))
     return SmallestEdit(pd.DataFrame(table), provenance, vector.to(host.work_dtype), site, chosen)
 
 
@@ -138,7 +159,7 @@ def _solve(
 def _read_tokens(host: Host, tokens: Any) -> list[int]:
     listed = tokens.tolist() if hasattr(tokens, "tolist") else tokens
     ids = []
-    for token in [listed] if isinstance(listed, int | str) else listed:
+    for token in listed if isinstance(listed, Iterable) and not isinstance(listed, str) else [listed]:
         if isinstance(token, str):
             pieces = read_prompt(host, token, "token", continuation=True)
             if len(pieces) != 1:

@@ -2,17 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 import pandas as pd
 import torch
-from jaxtyping import Float
+from jaxtyping import Float, Int
 from torch import Tensor
 
 from tl_jacobian.core import plotting
-from tl_jacobian.core.checks import real_tensor
+from tl_jacobian.core.checks import check_fits, real_tensor
 from tl_jacobian.core.gradients import push_forward
 from tl_jacobian.core.runs import progress_bar
 from tl_jacobian.core.subspace import Subspace
@@ -21,9 +22,10 @@ from tl_jacobian.experiments.edits import EditSite, kl_divergence
 from tl_jacobian.host.activations import read_all
 from tl_jacobian.host.batching import Batcher
 from tl_jacobian.host.model import Host
-from tl_jacobian.host.prompts import Prompts, read_prompts, resolve_position
+from tl_jacobian.host.prompts import Prompts, Tokens
 from tl_jacobian.logits.columns import centred
 from tl_jacobian.steering import Positions, read_direction, read_positions
+from tl_jacobian.steering.positions import read_edited_prompts
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -93,17 +95,31 @@ def steering_response(
 ) -> SteeringResponse:
     """Predict the effect of `steer` on each prompt's last logits to first order, and compare with the real one.
 
-    By default `strengths` double from 1/256 of the activation's norm to twice it.
+    Args:
+        direction, at, positions: as in `steer`. Each prompt may have its own positions.
+        strengths: the multiples of `direction` to try. By default they double from 1/256 of the activation's norm
+            to twice it.
+
+    Returns:
+        A table with a row for each strength, and `linear_until()`.
+
+    Example:
+        >>> response = tj.steering_response(model, prompts, vector, at="blocks.6.hook_resid_pre", positions=-1)
+        >>> response.linear_until()
     """
     host = Host(model)
     vector, site = read_direction(direction, at)
     if not vector.any():
         raise ValueError("direction is zero, and steers nothing.")
-    tokens, chosen = read_prompts(host, prompts), read_positions(positions)
-    for position in chosen or ():
-        resolve_position(tokens, position)
+    selection = read_positions(positions)
+    tokens, chosen = read_edited_prompts(host, prompts, selection)
+    check_fits(
+        f"the slopes of {len(tokens):,} prompts x {host.d_vocab:,} tokens",
+        len(tokens) * host.d_vocab * host.work_dtype.itemsize,
+        "Pass fewer prompts.",
+    )
     with host.measuring():
-        editor = EditSite(host, site, len(vector), chosen, last_only=True)
+        editor = EditSite(host, site, len(vector), None, last_only=True)
         if strengths is None:
             unit = read_all(host, tokens[:16], site, -1, False).norm(dim=-1).median() / vector.cpu().norm()
             strengths = [float(unit) * 2.0**power for power in range(-8, 2)]
@@ -114,7 +130,8 @@ def steering_response(
         slopes = torch.empty(len(tokens), host.d_vocab, dtype=host.work_dtype)
         totals = torch.zeros(len(sweep), 4, dtype=torch.float64)
         with progress_bar(len(tokens), "Steering", "prompt", progress) as bar:
-            for rows, batch in Batcher(host, tokens).batches(editor.batch_tokens // 2, pad=False):
+            for positions_here, rows, batch in _batches(host, tokens, chosen, editor.batch_tokens // 2):
+                editor.positions = positions_here
                 prepared = editor.prepare(batch)
                 with torch.enable_grad():
                     zero = vector.new_zeros(1, requires_grad=True)
@@ -134,4 +151,17 @@ def steering_response(
     table.insert(0, "strength", sweep)
     table["relative_error"] = (table["error"] / table["predicted"]).where(table["strength"] != 0, 0.0)
     table["kl"] = totals[:, 3].numpy()
-    return SteeringResponse(table, host.provenance(len(tokens), at=site, positions=chosen), slopes)
+    recorded = selection if selection is None or isinstance(selection, tuple) else tuple(chosen)
+    return SteeringResponse(table, host.provenance(len(tokens), at=site, positions=recorded), slopes)
+
+
+def _batches(
+    host: Host, prompts: Sequence[Tokens], chosen: Sequence[tuple[int, ...] | None], max_tokens: int
+) -> Iterator[tuple[tuple[int, ...] | None, list[int], Int[Tensor, "batch pos"]]]:
+    """The positions, indices and tokens of each batch. Its prompts are edited at the same positions."""
+    groups = defaultdict(list)
+    for index, positions in enumerate(chosen):
+        groups[positions].append(index)
+    for positions, members in groups.items():
+        for rows, batch in Batcher(host, [prompts[index] for index in members]).batches(max_tokens, pad=False):
+            yield positions, [members[row] for row in rows], batch

@@ -16,16 +16,27 @@ def site_layer(site: str) -> int | None:
     return int(match[1]) if match else None
 
 
+def is_embedding(site: str) -> bool:
+    """Whether the site comes before the first block."""
+    return site_layer(site) is None and re.search(r"(?<!un)embed|rotary", site) is not None
+
+
 def precedes_cache(site: str) -> bool:
     """Whether a pass reaches the site before it has written anything to its KV cache."""
-    pattern = r"(?<!un)embed|^blocks\.0\.(hook_resid_pre|hook_in|ln1\.|attn\.(hook_in|hook_[qkv]$|[qkv]\.))"
-    return re.search(pattern, site) is not None
+    return is_embedding(site) or (site_layer(site) == 0 and precedes_cache_write(site))
+
+
+def precedes_cache_write(site: str) -> bool:
+    """Whether a block reaches the site before it writes its own keys and values."""
+    inputs = r"hook_(in|resid_pre|attn_in|[qkv]|[qkv]_input)$"
+    return re.match(rf"blocks\.\d+\.((attn\.)?{inputs}|ln1\.|attn\.(qkv|[qkv]|[qk]_norm)\.)", site) is not None
+
+
+def has_heads_first(site: str, ndim: int) -> bool:
+    """Whether the activation is `[batch, head, pos, d_head]`, as around the bridge's norms of queries and keys."""
+    return ndim == 4 and re.search(r"[qk]_norm", site) is not None
 
 
 def is_mid_stream(site: str) -> bool:
-    """Whether an edit here must be made in place.
-
-    On the bridge, `hook_resid_mid` is the input of the MLP branch, and a replacement would miss the skip.
-    It is the very tensor that the skip holds, though, so an edit in place reaches both.
-    """
+    """Whether the site is the stream between a block's attention and its MLP. See `host.skip`."""
     return site.endswith(".hook_resid_mid")

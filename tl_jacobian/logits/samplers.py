@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable
 from typing import Any
 
 import torch
 
-from tl_jacobian.core.checks import check_int
+from tl_jacobian.core.checks import check_fits, check_int, seeded
 from tl_jacobian.core.runs import progress_bar
-from tl_jacobian.host.prompts import Prompts, read_prompts
+from tl_jacobian.host.prompts import Prompts, Tokens, listed, read_prompts
 from tl_jacobian.logits.continuation import Continuation, draw
 from tl_jacobian.logits.sources import Source, open_source
 
@@ -26,31 +26,40 @@ def sample_from_model(
 ) -> list[list[int]]:
     """`n` sequences of `length` tokens that the model writes from scratch.
 
-    Histories start with BOS as well, if the model has one. `futures` do not.
+    Args:
+        futures: leave out the BOS that histories start with. A model whose `cfg.default_prepend_bos` is off gets
+            none in either, as its texts get none.
+        temperature: divides the logits. At 0 every sequence is the greedy one.
+
+    Example:
+        >>> histories = tj.sample_from_model(model, 64, 16)
     """
     source = open_source(model)
     n, length = check_int("n", n, 1), check_int("length", length, 1, source.n_ctx - 1)
-    generator = torch.Generator().manual_seed(seed)
-    lead = _lead(source, futures)
+    _check_room(n, length)
+    generator, lead = seeded(seed), lead_tokens(source)
     samples: list[list[int]] = []
     step = max(1, 16 * source.batch_tokens(None) // (length + 32))
     with source.measuring(), progress_bar(n * length, "Sampling", "token", progress) as bar:
         while len(samples) < n:
             count = min(step, n - len(samples))
-            run = Continuation(source, [(source.bos or 0,)] * count)
+            run = Continuation(source, [start_tokens(source)] * count)
             drawn = []
             for position in range(length):
-                drawn.append(draw(source.logits(run.states), temperature, generator))
-                if position + 1 < length:
+                drawn.append(draw(source.logits(run.states), float(temperature), generator))
+                if position == 0 and length > 1 and source.bos is not None and not lead:
+                    # BOS served only to draw a first token. The model will read the sequence without it.
+                    run = Continuation(source, [(token,) for token in drawn[0].tolist()])
+                elif position + 1 < length:
                     run.extend(drawn[-1])
                 bar.update(count)
-            samples += [lead + row for row in torch.stack(drawn, 1).tolist()]
+            samples += [row if futures else [*lead, *row] for row in torch.stack(drawn, 1).tolist()]
     return samples
 
 
 def sample_from_corpus(
     model: Any,
-    corpus: str | Sequence[str],
+    corpus: str | Iterable[str],
     n: int,
     *,
     characters: tuple[int, int] = (50, 200),
@@ -61,12 +70,18 @@ def sample_from_corpus(
 
     A snippet starts at a word and lies within one passage. Histories get BOS as any prompt does. `futures` do
     not, and keep the space before their first word. Snippets share a start only if the corpus is running out.
+
+    Args:
+        corpus: a text, or any iterable of passages.
+
+    Example:
+        >>> futures = tj.sample_from_corpus(model, tj.sample_passages(), 64, characters=(20, 40), futures=True)
     """
     source = open_source(model)
     n = check_int("n", n, 1)
     shortest = check_int("the shortest of characters", characters[0], 1)
     longest = check_int("the longest of characters", characters[1], shortest)
-    passages = [corpus] if isinstance(corpus, str) else list(corpus)
+    passages = listed(corpus, "passage")
     if not all(isinstance(passage, str) for passage in passages):
         raise TypeError("corpus must be a text or a list of texts.")
     room = torch.tensor([max(0, len(passage) - shortest + 1) for passage in passages], dtype=torch.float64)
@@ -74,7 +89,8 @@ def sample_from_corpus(
         raise ValueError(
             f"no passage of the corpus has {shortest} characters. Pass the text itself, or lower characters=."
         )
-    generator = torch.Generator().manual_seed(seed)
+    _check_room(n, min(longest, max(map(len, passages))) // 2)  # A token has several characters.
+    generator = seeded(seed)
     places = torch.rand(4 * n, generator=generator, dtype=torch.float64) * room.sum()
     numbers = torch.searchsorted(room.cumsum(0), places, right=True)
     offsets = (places - (room.cumsum(0) - room)[numbers]).long()
@@ -93,14 +109,34 @@ def sample_from_corpus(
 
 
 def sample_nonsense(model: Any, sequences: Prompts, *, futures: bool = False, seed: int = 0) -> list[list[int]]:
-    """The same tokens, permuted across the whole set. Lengths stay, and so does a history's leading BOS."""
+    """The same tokens, permuted across the whole set. Lengths stay, and so does a history's leading BOS.
+
+    Args:
+        sequences: the histories or futures to shuffle, in any form that prompts take.
+        futures: read texts as futures, which get no BOS.
+
+    Example:
+        >>> nonsense = tj.sample_nonsense(model, histories)
+    """
     source = open_source(model)
     rows = read_prompts(source, sequences, noun="sequence", continuation=futures)
     kept = [int(not futures and row[0] == source.bos) for row in rows]
     pool = [token for row, start in zip(rows, kept) for token in row[start:]]
-    order = iter(torch.randperm(len(pool), generator=torch.Generator().manual_seed(seed)).tolist())
+    order = iter(torch.randperm(len(pool), generator=seeded(seed)).tolist())
     return [[*row[:start], *(pool[next(order)] for _ in row[start:])] for row, start in zip(rows, kept)]
 
 
-def _lead(source: Source, futures: bool) -> list[int]:
-    return [] if futures or source.bos is None else [source.bos]
+def lead_tokens(source: Source) -> Tokens:
+    """What a history starts with: BOS, unless the model has none or its `default_prepend_bos` is off."""
+    prepends = getattr(getattr(source.model, "cfg", None), "default_prepend_bos", True)
+    return (source.bos,) if prepends and source.bos is not None else ()
+
+
+def start_tokens(source: Source) -> Tokens:
+    """What to predict a first token from, since a model needs some input."""
+    return (source.bos or 0,)
+
+
+def _check_room(n: int, length: int) -> None:
+    """A token in a Python list takes about 40 bytes, and drawing a sequence several hundred."""
+    check_fits(f"a sample of {n:,} sequences", n * (40 * length + 400), "Pass a smaller n.")
