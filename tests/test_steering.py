@@ -231,5 +231,7 @@ def test_a_description_tells_edits_apart_and_survives_saving(tmp_path):
     edits += [tj.ablate(V, at=SITE), tj.ablate(SPAN), tj.clamp(SPAN, V), tj.clamp(SPAN, -V)]
     assert len(set(map(describe, edits))) == len(edits)
     SPAN.save(tmp_path / "span")
-    assert describe(tj.ablate(tj.load(tmp_path / "span"), positions=[2, 1])) == describe(tj.ablate(SPAN, positions=(1, 2)))
+    assert describe(tj.ablate(tj.load(tmp_path / "span"), positions=[2, 1])) == describe(
+        tj.ablate(SPAN, positions=(1, 2))
+    )
     assert describe(tj.steer(V.float(), at=SITE)) == describe(tj.steer(V.float().double().numpy(), at=SITE))

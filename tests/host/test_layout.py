@@ -17,7 +17,9 @@ SITES = ["blocks.0.hook_resid_pre", "blocks.0.hook_resid_post", "blocks.1.hook_r
 GREEDY = {"max_new_tokens": 4, "do_sample": False}
 ENDLESS = {**GREEDY, "stop_at_eos": False}
 OPTIONS = {**ENDLESS, "verbose": False}
-RECURRENT = {
+OTHERS = {
+    "granite": {"num_attention_heads": 4, "intermediate_size": 24, "residual_multiplier": 0.3},
+    "rwkv": {"attention_hidden_size": 16},
     "mamba": {"state_size": 4},
     "lfm2": {
         "num_attention_heads": 4,
@@ -31,14 +33,14 @@ needs_bridge = pytest.mark.skipif(not models.BRIDGE, reason="needs the bridge")
 
 @functools.cache
 def build(name):
-    if name not in RECURRENT:
+    if name not in OTHERS:
         return with_tokenizer(models.build(name, torch.float32))
     if not models.BRIDGE:
         pytest.skip("needs the bridge")
     from transformer_lens.model_bridge.sources import build_bridge_from_module
 
     sizes = {"vocab_size": models.VOCAB, "hidden_size": models.WIDTH, "num_hidden_layers": models.LAYERS}
-    config = transformers.AutoConfig.for_model(name, **sizes, **RECURRENT[name])
+    config = transformers.AutoConfig.for_model(name, **sizes, **OTHERS[name])
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(0)
         model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager")
@@ -79,7 +81,7 @@ if models.BRIDGE:
     }
 
 
-@pytest.mark.parametrize("name", ["gpt2", "gemma2", *RECURRENT])
+@pytest.mark.parametrize("name", ["gpt2", "gemma2", "mamba", "lfm2"])
 @pytest.mark.parametrize("way", WAYS)
 def test_every_way_of_generating_edits_the_same_tokens(name, way):
     if (name, way) == ("mamba", "embeddings"):
@@ -164,3 +166,12 @@ def test_a_padded_donor_batch_stays_aligned_while_generating():
         model.generate(PROMPT * mask, attention_mask=mask, use_past_kv_cache=False, **OPTIONS)
     assert len(seen) == 4
     assert all(torch.allclose(x[:, :5], donor, atol=1e-5) for x in seen)
+
+
+def test_an_edit_in_mid_block_reaches_a_scaled_skip_or_is_refused():
+    def logits(name, site):
+        return build(name).run_with_hooks(PROMPT, fwd_hooks=tj.steer(V, at=f"blocks.1.hook_{site}"))
+
+    assert torch.allclose(logits("granite", "resid_mid"), logits("granite", "attn_out"), atol=1e-5)
+    with pytest.raises(ValueError, match="would miss the stream"):
+        logits("rwkv", "resid_mid")

@@ -82,10 +82,7 @@ def _users_layout(site: str, batch: int, width: int, from_end: bool) -> Layout:
         return Layout.whole(batch, width)
     call = call or Call()  # HookedTransformer.generate embeds the positions before it calls the model.
     rows, new = _input_shape(call) or (batch, width)
-    if generation and generation.width is not None:
-        past = generation.width - new
-    else:
-        past = _cached_width(call, site, new)
+    past = generation.width - new if generation and generation.width else _cached_width(call, site, new)
     real = _generated(generation, rows, past + new, from_end) if generation else _real(call, rows, past, new, from_end)
     positions = torch.where(real, real.cumsum(1) - 1, -1)[:, past:]
     prompt_width = generation.prompt_width if generation else None if past else new
