@@ -1,3 +1,4 @@
+import numpy as np
 import pytest
 import scipy.linalg
 import torch
@@ -5,7 +6,9 @@ import torch
 from tests.support.models import vector
 from tests.support.reference import error
 from tl_jacobian import Subspace
+from tl_jacobian.core.checks import seeded
 from tl_jacobian.core.moments import Moments
+from tl_jacobian.core.subspace import as_subspace
 
 
 @pytest.mark.parametrize("seed", range(5))
@@ -43,6 +46,24 @@ def test_nothing_and_different_spaces_are_refused():
         Subspace(torch.zeros(4, 2))
     with pytest.raises(ValueError, match="different spaces"):
         Subspace(vector(4)).overlap(Subspace(vector(4), of_histories=True))
+
+
+def test_directions_the_wrong_way_round_are_refused():
+    with pytest.raises(ValueError, match=r"pass basis\.T"):
+        Subspace(vector(3, 16))
+    with pytest.raises(ValueError, match="direction in each row"):
+        as_subspace(vector(16, 3))
+    assert as_subspace(vector(40, 2) @ vector(2, 16)).dim == 2
+
+
+def test_numpy_arrays_and_scalars_are_taken_as_they_come():
+    columns = np.linalg.eigh(vector(6, 6).numpy())[1][:, ::-1]
+    span = Subspace(columns).leading(np.int64(2))
+    assert error(span.project(columns.T), torch.tensor(columns.T * [[1], [1], [0], [0], [0], [0]])) < 1e-12
+    assert torch.equal(span.random_like(seeded(np.int32(4))).basis, span.random_like(seeded(4)).basis)
+    for bad in (np.True_, np.float64(2), np.array([1, 2])):
+        with pytest.raises(TypeError, match="k must be an integer"):
+            span.leading(bad)
 
 
 def test_streamed_moments_match_the_covariance_beside_a_large_mean():

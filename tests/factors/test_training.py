@@ -1,3 +1,4 @@
+import numpy as np
 import pytest
 import torch
 
@@ -131,3 +132,27 @@ def test_a_model_that_does_not_fit_the_world_is_refused(call):
         call(small_toy(), worlds.mess3())
     with pytest.raises(ValueError, match="context of 4"):
         call(small_toy(), WORLD, length=4)
+
+
+def test_numpy_scalars_train_the_same_model(tmp_path):
+    toy = small_toy(d_model=np.int64(24), n_heads=np.int8(3), seed=np.int32(1))
+    options = {"learning_rate": np.float32(0.25), "probe_at": np.array([2]), "seed": np.int32(1)}
+    tj.train_on_world(toy, WORLD, steps=np.int64(2), **options).save(tmp_path / "history")
+    plain = tj.train_on_world(small_toy(seed=1), WORLD, steps=2, learning_rate=0.25, probe_at=[2], seed=1)
+    assert tj.load(tmp_path / "history").table.equals(plain.table)
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda: small_toy(d_model=300_000),
+        lambda: small_toy(n_layers=10**9),
+        lambda: small_toy(n_ctx=10**7),
+        lambda: tj.train_on_world(small_toy(), WORLD, batch_size=10**11),
+        lambda: tj.probe_factors(small_toy(), WORLD, frozen=10**9),
+        lambda: tj.fit_probe(small_toy(), [[t] for t in range(8)], torch.rand(8, 10**6), at="blocks.0.hook_resid_post"),
+    ],
+)
+def test_a_size_that_cannot_fit_is_refused(call):
+    with pytest.raises(ValueError, match="GB of memory"):
+        call()

@@ -1,9 +1,11 @@
 """One of every kind of result."""
 
 import dataclasses
+import json
 
 import pandas as pd
 import torch
+from safetensors import safe_open
 
 import tl_jacobian as tj
 from tests.support import models
@@ -41,6 +43,13 @@ def every_result():
         "response": tj.steering_response(model, prompts, models.vector(), at=site),
         "edit": tj.smallest_edit(model, prompts[0], [3], 0.1, at=site),
     }
+
+
+def read_raw(path):
+    """A file's description and tensors, without the package."""
+    with safe_open(path, "pt") as file:
+        tensors = {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118
+        return json.loads(file.metadata()["tl_jacobian"]), tensors
 
 
 def same(a, b):

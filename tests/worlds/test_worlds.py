@@ -2,6 +2,7 @@ import functools
 import itertools
 import math
 
+import numpy as np
 import pytest
 import torch
 
@@ -122,6 +123,28 @@ def test_probabilities_match_the_authors_code(world, tokens, log_probability):
     assert world.log_prob([tokens]).item() == pytest.approx(log_probability, abs=1e-10)
 
 
+@pytest.mark.parametrize(
+    ("process", "before"),
+    [(worlds.zero_one_random, [0, 0, 1]), (worlds.even_ones, [0]), (worlds.no_consecutive_ones, [0])],
+)
+def test_p_is_the_probability_of_a_one(process, before):
+    assert process(0.3).next_token_probs([before])[0, -1].tolist() == pytest.approx([0.7, 0.3])
+
+
+def test_split_and_join_take_integers_lists_and_arrays():
+    assert FIVE.split(326) == [2, 0, 2, 1, 2]
+    assert FIVE.join([2, 0, 2, 1, 2]) == 326 == FIVE.join(np.uint8([2, 0, 2, 1, 2]))
+    tokens = np.arange(432)[::-1]
+    assert FIVE.join([part.tolist() for part in FIVE.split(tokens)]).tolist() == tokens.tolist()
+
+
+def test_numpy_parameters_make_the_same_world():
+    for process in (worlds.mess3, worlds.bloch_walk, worlds.rrxor, worlds.sns):
+        narrow, plain = process(np.float32(0.1), np.float32(0.7)), process(0.1, 0.7)
+        assert error(narrow.factors[0].operators, plain.factors[0].operators) < 1e-6
+    assert torch.equal(PAIR.sample(np.int8(99), np.int8(5), seed=np.int64(1)).tokens, PAIR.sample(99, 5, seed=1).tokens)
+
+
 def test_operators_with_negative_entries_find_their_own_vectors():
     world = worlds.from_operators(BLOCH.factors[0].operators[0])
     assert error(world.beliefs([[0, 3, 1]])[0], BLOCH.beliefs([[0, 3, 1]])[0]) < 1e-12
@@ -157,6 +180,9 @@ def test_many_factors_sample_without_the_joint_space():
         (lambda: worlds.no_consecutive_ones().beliefs([[0, 0, 0], [0, 1, 1]]), "sequence 1 is impossible.*position 2"),
         (lambda: worlds.noisy(worlds.rrxor(), 0.5, "mixture").sample(99, 9), 'kind="channel"'),
         (lambda: MESS.log_prob([[3]]), "BOS"),
+        (lambda: PAIR.split(12), "BOS"),
+        (lambda: PAIR.join([0, 4]), "factor 1's subtoken 4 is outside"),
+        (lambda: PAIR.join([0]), "each of the 2 factors"),
     ],
 )
 def test_bad_input_gets_a_clear_error(call, message):

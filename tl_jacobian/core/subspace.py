@@ -9,12 +9,12 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from tl_jacobian.core.checks import check_int, real_tensor
+from tl_jacobian.core.checks import as_tensor, check_int, real_tensor
 from tl_jacobian.core.storage import Savable
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Subspace(Savable):
+class Subspace(Savable, tag="Subspace"):
     """The span of the columns of `basis`, at the hook point `site`.
 
     The basis is orthonormalised in order, so the first j columns keep their span. Dependent columns
@@ -30,6 +30,11 @@ class Subspace(Savable):
             basis = real_tensor("basis", self.basis).clone()
             if basis.ndim not in (1, 2) or not basis.numel():
                 raise ValueError(f"basis must be [d] or [d, k], but has shape {tuple(basis.shape)}.")
+            if basis.ndim == 2 and basis.shape[1] > len(basis):
+                raise ValueError(
+                    f"basis must be [d, k], with a direction in each column, but has {basis.shape[1]} columns of "
+                    f"{len(basis)} numbers. If its rows are the directions, pass basis.T."
+                )
             object.__setattr__(self, "basis", _orthonormalise(basis.reshape(len(basis), -1)))
 
     @property
@@ -42,6 +47,7 @@ class Subspace(Savable):
 
     def project(self, x: Float[Tensor, "... d"]) -> Float[Tensor, "... d"]:
         """The component of x in the subspace, on x's device and in its dtype."""
+        x = as_tensor(x)
         if x.shape[-1] != len(self.basis):
             raise ValueError(f"the subspace lives in {len(self.basis)} dimensions, but the vectors have {x.shape[-1]}.")
         basis = self.basis.to(x.device, torch.promote_types(x.dtype, torch.float32))
@@ -87,6 +93,14 @@ def as_subspace(directions: Subspace | Float[Tensor, "*k d"]) -> Subspace:
     if isinstance(directions, Subspace):
         return directions
     rows = real_tensor("subspace", directions)
+    if rows.ndim == 2 and len(rows) > rows.shape[1] > 0:
+        span = _orthonormalise(rows.T)
+        if span.shape[1] == len(span):
+            raise ValueError(
+                f"subspace must be [k, d], with a direction in each row, but its {len(rows)} rows span all "
+                f"{len(span)} dimensions. If its columns are the directions, pass Subspace(basis)."
+            )
+        return Subspace(span)
     return Subspace(rows.T if rows.ndim == 2 else rows)
 
 

@@ -11,7 +11,7 @@ from tl_jacobian.core.storage import Savable
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Table(Savable):
+class Table(Savable, tag="Table"):
     table: pd.DataFrame
     provenance: Provenance
 

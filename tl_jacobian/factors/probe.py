@@ -13,7 +13,7 @@ from jaxtyping import Float
 from torch import Tensor
 
 from tl_jacobian.core import plotting
-from tl_jacobian.core.checks import check_between, real_tensor
+from tl_jacobian.core.checks import check_between, check_fits, real_tensor, seeded
 from tl_jacobian.core.moments import Moments
 from tl_jacobian.core.provenance import Provenance
 from tl_jacobian.core.regression import ridge_fits, squared_errors
@@ -31,7 +31,7 @@ FIT, TUNE, SCORE = range(3)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Probe(Savable):
+class Probe(Savable, tag="Probe"):
     """targets ≈ activation · weight + bias, at `site`. `r2` is over all the targets, on held-out prompts."""
 
     weight: Float[Tensor, "width target"]
@@ -113,6 +113,8 @@ def fit_probe(
             for site, activation in activations.items():
                 pairs = torch.cat([activation[read].double(), values], 1)
                 if site not in moments:
+                    n_bytes = 8 * pairs.shape[1] ** 2 * (3 * len(sites) + 4)
+                    check_fits(f"a probe for {n_targets:,} targets", n_bytes, "Pass fewer targets or sites at a time.")
                     moments[site] = [Moments(pairs.shape[1]) for _ in range(3)]
                 for number, part in enumerate(moments[site]):
                     part.add(pairs[role == number])
@@ -164,7 +166,7 @@ def _split(prompts: Sequence[Tokens], held_out: float, seed: int) -> Tensor:
             f"{len(distinct)} distinct prompts with held_out={held_out:g} leave too few to fit and score on. "
             "Pass at least five, and a held_out between 0 and 1."
         )
-    ranks = torch.randperm(len(distinct), generator=torch.Generator().manual_seed(seed))
+    ranks = torch.randperm(len(distinct), generator=seeded(seed))
     n_tuned = max(1, (len(distinct) - n_scored) // 4)
     roles = torch.where(ranks < n_scored, SCORE, torch.where(ranks < n_scored + n_tuned, TUNE, FIT))
     return roles[[distinct[prompt] for prompt in prompts]]

@@ -10,7 +10,7 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
-from tl_jacobian.core.checks import check_int
+from tl_jacobian.core.checks import check_fits, check_int
 from tl_jacobian.core.moments import Moments
 from tl_jacobian.core.provenance import Provenance
 from tl_jacobian.core.regression import ridge_fits, squared_errors
@@ -24,6 +24,7 @@ from tl_jacobian.host.model import Host
 from tl_jacobian.host.sites import resid_site
 from tl_jacobian.host.twin import untrained_twin
 from tl_jacobian.worlds import Sample, World
+from tl_jacobian.worlds.factor import current_names
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -35,7 +36,7 @@ MAX_JOINT_DIMS = 2500
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class FactorReport(Savable):
+class FactorReport(Savable, tag="FactorReport"):
     """What one site of a model holds about each factor.
 
     `spectrum` is that of the centred activations, to set beside the true `factored` and `joint` beliefs'; the
@@ -55,6 +56,11 @@ class FactorReport(Savable):
     true: tuple[Float[Tensor, "point d"], ...]
     decoded: tuple[Float[Tensor, "point d"], ...]
     provenance: Provenance
+
+    @classmethod
+    def _migrate(cls, fields: dict[str, Any], version: int) -> dict[str, Any]:
+        names = tuple(current_names(name, version) for name in fields["names"])
+        return with_current_world(fields, version) | {"names": names}
 
     @property
     def dims(self) -> int:
@@ -131,7 +137,9 @@ def probe_factors(
     length = sequence_length(host, world, length)
     site = resid_site(host.n_layers, host.n_layers) if at is None else at
     host.point(site)
-    n, frozen = check_int("n", n, 8), check_int("frozen", frozen, 1)
+    n, frozen, seed = check_int("n", n, 8), check_int("frozen", frozen, 1), check_int("seed", seed)
+    n_tokens = max(n, frozen * VARIATIONS) * length
+    check_fits(f"the activations of {n_tokens:,} tokens", 32 * n_tokens * host.d_model, "Lower n or frozen.")
     if any(factor.n_states < 2 for factor in world.factors):
         raise ValueError("a factor of this world has one state, and so no belief to probe for.")
 
@@ -182,8 +190,14 @@ def probe_factors(
         names=tuple(factor.name for factor in world.factors),
         true=shown[:, width:].clone().split(sizes, 1),
         decoded=(shown[:, :width] @ fit[0] + fit[1]).split(sizes, 1),
-        provenance=host.provenance(n, world=repr(world), at=site, length=length, frozen=frozen, seed=int(seed)),
+        provenance=host.provenance(n, world=repr(world), at=site, length=length, frozen=frozen, seed=seed),
     )
+
+
+def with_current_world(fields: dict[str, Any], version: int) -> dict[str, Any]:
+    """The fields of a result from an older file, with its world named as it is made today."""
+    source = fields["provenance"]
+    return fields | {"provenance": source.with_options(world=current_names(source.options["world"], version))}
 
 
 def off_diagonal_mean(matrix: Float[Tensor, "n n"]) -> float:

@@ -15,7 +15,7 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from tl_jacobian.core.checks import check_int
+from tl_jacobian.core.checks import check_fits, check_int
 from tl_jacobian.core.provenance import Provenance
 from tl_jacobian.core.spectrum import Spectrum
 from tl_jacobian.core.storage import Savable
@@ -31,7 +31,7 @@ if TYPE_CHECKING:
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class TemplateFactors(Savable):
+class TemplateFactors(Savable, tag="TemplateFactors"):
     """A subspace for each slot, and the `spectra` of the variation that each was cut from."""
 
     subspaces: dict[str, Subspace]
@@ -87,7 +87,10 @@ def factor_subspaces(
     values = _read_factors(template, factors)
     frozen = check_int("frozen", frozen, 1)
     most = math.inf if k is None else check_int("k", k, 1)
-    generator = random.Random(seed)
+    generator = random.Random(check_int("seed", seed))
+    n_combinations = math.prod(map(len, values.values()))
+    n_texts = sum(min(n_combinations, frozen * len(listed)) for listed in values.values())
+    check_fits(f"reading {n_texts:,} texts", 32 * n_texts * host.d_model, "Lower frozen, or list fewer values.")
 
     groups: dict[str, list[list[str]]] = {}
     for slot in values:

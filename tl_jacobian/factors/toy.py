@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tl_jacobian.core.checks import check_fits, check_int
+from tl_jacobian.core.checks import check_fits, check_int, seeded
 from tl_jacobian.core.storage import PathLike, Savable, load
 from tl_jacobian.host.model import Host
 from tl_jacobian.host.toy import build_toy, toy_sizes, toy_weights
@@ -31,7 +31,8 @@ def toy_transformer(
     the same ones on every host.
     """
     check_world(world)
-    if check_int("d_model", d_model, 1) % check_int("n_heads", n_heads, 1):
+    d_model, n_heads = check_int("d_model", d_model, 1), check_int("n_heads", n_heads, 1)
+    if d_model % n_heads:
         raise ValueError(f"d_model must be a multiple of n_heads, but got {d_model} and {n_heads}.")
     sizes = {
         "n_layers": check_int("n_layers", n_layers, 1),
@@ -42,13 +43,12 @@ def toy_transformer(
         "n_ctx": check_int("n_ctx", n_ctx, 2),
         "d_vocab": world.vocab_size + 1,
     }
-    check_fits(
-        f"a model of {world.vocab_size:,} tokens",
-        16 * d_model * world.vocab_size,
-        "Use fewer factors.",
-        device,
-    )
-    model, generator = build_toy(sizes, device), torch.Generator().manual_seed(seed)
+    n_weights = d_model * (2 * sizes["d_vocab"] + sizes["n_ctx"] + 12 * d_model * sizes["n_layers"])
+    masks = sizes["n_layers"] * sizes["n_ctx"] ** 2
+    remedy = "Lower d_model, n_layers or n_ctx, or use fewer factors."
+    check_fits(f"a model of {n_weights:,} weights", 8 * n_weights + 2 * masks, remedy, device)
+    generator = seeded(seed)
+    model = build_toy(sizes, device)
     for name, view in sorted(toy_weights(model).items()):
         if name.endswith("bias"):
             view.zero_()
@@ -58,7 +58,7 @@ def toy_transformer(
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class SavedToy(Savable):
+class SavedToy(Savable, tag="SavedToy"):
     """A toy's sizes and flattened weights, which any supported host can rebuild."""
 
     sizes: dict[str, int]

@@ -13,11 +13,11 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
-from tl_jacobian.core.checks import check_between, check_choice, check_fits, check_int
+from tl_jacobian.core.checks import check_between, check_choice, check_fits, check_int, seeded
 from tl_jacobian.core.runs import progress_bar
 from tl_jacobian.core.table import Table
 from tl_jacobian.factors import plots
-from tl_jacobian.factors.report import probe_factors
+from tl_jacobian.factors.report import probe_factors, with_current_world
 from tl_jacobian.factors.toy import sequence_length
 from tl_jacobian.host.model import Host
 from tl_jacobian.worlds import World
@@ -31,12 +31,16 @@ SEQUENCES_AT_ONCE = 4096
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class TrainingHistory(Table):
+class TrainingHistory(Table, tag="TrainingHistory"):
     """A row for each `step`, from 0 for the untrained model, each measured on a fresh batch.
 
     `loss` is the cross-entropy against the targets, and `kl` is from the optimal predictor. `dims`, `r2` and
     `overlap` are filled in at the probed steps.
     """
+
+    @classmethod
+    def _migrate(cls, fields: dict[str, Any], version: int) -> dict[str, Any]:
+        return with_current_world(fields, version)
 
     def plot(self, ax: Axes | None = None) -> Axes:
         """The KL from the optimal predictor."""
@@ -78,8 +82,9 @@ def train_on_world(
     length = sequence_length(host, world, length)
     check_choice("targets", targets, ("exact", "sampled"))
     steps, batch_size = check_int("steps", steps, 1), check_int("batch_size", batch_size, 1)
-    check_between("learning_rate", learning_rate, 0, math.inf)
-    check_fits("a batch's logits", 32 * batch_size * (length + 1) * host.d_vocab, "Lower batch_size.", host.device)
+    learning_rate, seed = check_between("learning_rate", learning_rate, 0, math.inf), check_int("seed", seed)
+    token_bytes = 32 * host.d_vocab + host.n_layers * host.token_bytes // 2
+    check_fits("a training step", batch_size * (length + 1) * token_bytes, "Lower batch_size.", host.device)
     if probe_at is None:
         has_beliefs = all(factor.n_states > 1 for factor in world.factors)
         probe_at = [round(fraction * steps) for fraction in PROBE_FRACTIONS if has_beliefs]
@@ -120,7 +125,7 @@ def train_on_world(
     settings = {"steps": steps, "targets": targets, "batch_size": batch_size, "learning_rate": learning_rate}
     return TrainingHistory(
         pd.DataFrame(rows, columns=["step", "loss", "kl", "dims", "r2", "overlap"]),
-        host.provenance(steps * batch_size, world=repr(world), length=length, decay=decay, seed=int(seed), **settings),
+        host.provenance(steps * batch_size, world=repr(world), length=length, decay=decay, seed=seed, **settings),
     )
 
 
@@ -140,7 +145,7 @@ def training_batches(
     world: World, batch_size: int, length: int, seed: int, device: torch.device, dtype: torch.dtype
 ) -> Iterator[tuple[Int[Tensor, "batch pos"], Int[Tensor, "batch pos"], Float[Tensor, "batch pos vocab"]]]:
     """Endless inputs, next tokens and their true distributions. Many batches are drawn at once."""
-    seeds = torch.Generator().manual_seed(seed)
+    seeds = seeded(seed)
     count = max(1, SEQUENCES_AT_ONCE // batch_size) * batch_size
     while True:
         sample = world.sample(count, length + 1, seed=int(torch.randint(2**62, (), generator=seeds)), device=device)

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import re
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from einops import rearrange
@@ -12,6 +14,14 @@ from torch import Tensor
 from tl_jacobian.core.storage import Savable
 
 FREE = -1  # A subtoken that is left for the factor to draw.
+
+
+def current_names(text: str, version: int) -> str:
+    """Text from a file of format `version`, with each process named by the call that makes it today."""
+    if version > 1:
+        return text
+    flipped = r"\b(zero_one_random|even_ones|no_consecutive_ones)\(([\d.e-]+)\)"  # Their p was the chance of a 0.
+    return re.sub(flipped, lambda call: f"{call[1]}({1 - float(call[2]):g})", text)
 
 
 @dataclass(frozen=True)
@@ -24,7 +34,7 @@ class Walk:
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Factor(Savable):
+class Factor(Savable, tag="Factor"):
     """`control[z]` is the variant in use when the previous factor emits z. With no `control` there is one."""
 
     name: str
@@ -32,6 +42,10 @@ class Factor(Savable):
     start: Float[Tensor, " d"]
     normaliser: Float[Tensor, " d"]
     control: tuple[int, ...] | None = None
+
+    @classmethod
+    def _migrate(cls, fields: dict[str, Any], version: int) -> dict[str, Any]:
+        return fields | {"name": current_names(fields["name"], version)}
 
     @property
     def vocab_size(self) -> int:

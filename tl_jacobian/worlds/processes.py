@@ -55,8 +55,7 @@ def from_operators(operators: Any, *, start: Any = None, normaliser: Any = None,
 
 def mess3(x: float = 0.15, a: float = 0.6) -> World:
     """Three states. It moves to each other state with probability x, and names its state with probability a."""
-    check_between("x", x, 0, 0.5)
-    check_between("a", a, 0, 1)
+    x, a = check_between("x", x, 0, 0.5), check_between("a", a, 0, 1)
     identity = torch.eye(3, dtype=torch.float64)
     moves = x + (1 - 3 * x) * identity
     emissions = (1 - a) / 2 + (3 * a - 1) / 2 * identity
@@ -65,6 +64,7 @@ def mess3(x: float = 0.15, a: float = 0.6) -> World:
 
 def bloch_walk(alpha: float = 1.0, beta: float = 3.0) -> World:
     """A qubit under weak measurement along two axes. Its beliefs are (1, x, z), with (x, z) in the unit disc."""
+    alpha, beta = float(alpha), float(beta)
     size = alpha**2 + beta**2
     if not 0 < size < math.inf:
         raise ValueError(f"alpha and beta must be finite and not both zero, but got {alpha!r} and {beta!r}.")
@@ -76,6 +76,7 @@ def bloch_walk(alpha: float = 1.0, beta: float = 3.0) -> World:
 
 def rrxor(p1: float = 0.5, p2: float = 0.5) -> World:
     """Two random bits, which are 0 with probabilities p1 and p2, and then their exclusive or."""
+    p1, p2 = check_between("p1", p1, 0, 1), check_between("p2", p2, 0, 1)
     edges = [
         (0, 0, 1, p1),
         (1, 0, 2, 1 - p1),
@@ -84,38 +85,40 @@ def rrxor(p1: float = 0.5, p2: float = 0.5) -> World:
         (0, 2, 3, p2),
         (1, 2, 4, 1 - p2),
     ]
-    return _binary("rrxor", [*edges, (1, 3, 0, 1), (0, 4, 0, 1)], p1=p1, p2=p2)
+    return _binary("rrxor", [*edges, (1, 3, 0, 1), (0, 4, 0, 1)], p1, p2)
 
 
 def zero_one_random(p: float = 0.5) -> World:
-    """0, then 1, then a bit that is 0 with probability p."""
-    return _binary("zero_one_random", [(0, 0, 1, 1), (1, 1, 2, 1), (0, 2, 0, p), (1, 2, 0, 1 - p)], p=p)
+    """0, then 1, then a bit that is 1 with probability p."""
+    p = check_between("p", p, 0, 1)
+    return _binary("zero_one_random", [(0, 0, 1, 1), (1, 1, 2, 1), (0, 2, 0, 1 - p), (1, 2, 0, p)], p)
 
 
 def even_ones(p: float = 0.5) -> World:
-    """Ones come in pairs. Between pairs, the next bit is 0 with probability p."""
-    return _binary("even_ones", [(0, 0, 0, p), (1, 0, 1, 1 - p), (1, 1, 0, 1)], p=p)
+    """Ones come in pairs. Between pairs, the next bit is 1 with probability p."""
+    p = check_between("p", p, 0, 1)
+    return _binary("even_ones", [(0, 0, 0, 1 - p), (1, 0, 1, p), (1, 1, 0, 1)], p)
 
 
 def no_consecutive_ones(p: float = 0.5) -> World:
-    """A 0 follows every 1. Otherwise the next bit is 0 with probability p."""
-    return _binary("no_consecutive_ones", [(0, 0, 0, p), (1, 0, 1, 1 - p), (0, 1, 0, 1)], p=p)
+    """A 0 follows every 1. Otherwise the next bit is 1 with probability p."""
+    p = check_between("p", p, 0, 1)
+    return _binary("no_consecutive_ones", [(0, 0, 0, 1 - p), (1, 0, 1, p), (0, 1, 0, 1)], p)
 
 
 def sns(p: float = 0.5, q: float = 0.5) -> World:
     """The simple non-unifilar source: it leaves state 0 silently with probability p, and returns with a 1 with q."""
-    return _binary("sns", [(0, 0, 0, 1 - p), (0, 0, 1, p), (0, 1, 1, 1 - q), (1, 1, 0, q)], p=p, q=q)
+    p, q = check_between("p", p, 0, 1), check_between("q", q, 0, 1)
+    return _binary("sns", [(0, 0, 0, 1 - p), (0, 0, 1, p), (0, 1, 1, 1 - q), (1, 1, 0, q)], p, q)
 
 
-def _binary(name: str, edges: list[tuple[int, int, int, float]], **parameters: float) -> World:
+def _binary(name: str, edges: list[tuple[int, int, int, float]], *parameters: float) -> World:
     """A process from its edges: the token, the old state, the new state and the probability."""
-    for label, value in parameters.items():
-        check_between(label, value, 0, 1)
     size = 1 + max(edge[1] for edge in edges)
     operators = torch.zeros(2, size, size, dtype=torch.float64)
     for token, old, new, probability in edges:
         operators[token, old, new] = probability
-    return from_operators(operators, name=f"{name}({', '.join(f'{value:g}' for value in parameters.values())})")
+    return from_operators(operators, name=f"{name}({', '.join(f'{value:g}' for value in parameters)})")
 
 
 def _fixed_vector(matrix: Float[Tensor, "d d"], name: str, tolerance: float) -> Float[Tensor, " d"]:

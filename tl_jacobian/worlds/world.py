@@ -12,7 +12,7 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
-from tl_jacobian.core.checks import check_fits, check_int
+from tl_jacobian.core.checks import as_tensor, check_fits, check_int, seeded
 from tl_jacobian.core.storage import Savable
 from tl_jacobian.worlds import joint
 from tl_jacobian.worlds.factor import FREE, Factor, Walk
@@ -22,7 +22,7 @@ MAX_ENUMERATED = 2**22
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class World(Savable):
+class World(Savable, tag="World"):
     """Tokens are mixed radix over the factors' subtokens, with factor 0 most significant.
 
     `noise` is None, "channel" or "mixture". Sequences never include BOS, and entry t of a result is after
@@ -59,10 +59,10 @@ class World(Savable):
         return not self.noise and not any(factor.control for factor in self.factors)
 
     def sample(self, n: int, length: int, *, seed: int = 0, device: torch.device | str = "cpu") -> Sample:
-        shape = check_int("n", n, 1), check_int("length", length, 1)
+        shape = n, length = check_int("n", n, 1), check_int("length", length, 1)
         per_token = 8 * sum(factor.n_states + 3 for factor in self.factors)
         check_fits(f"a sample of {n:,} x {length:,} tokens", n * length * per_token, "Lower n.", device)
-        generator = torch.Generator(device).manual_seed(seed)
+        generator = seeded(seed, device)
         given = [torch.full(shape, FREE, device=device)] * len(self.factors)
         if self.noise:
             replaced = torch.rand(shape, generator=generator, dtype=torch.float64, device=device) < self.epsilon
@@ -115,19 +115,22 @@ class World(Savable):
                 tokens = torch.cat([tokens[rows], ids[:, None]], 1)
         return float(torch.special.entr(probs.prod(1, keepdim=True) * following).sum()) / length
 
-    def split(self, tokens: Int[Tensor, "..."]) -> list[Int[Tensor, "..."]]:
-        """Each factor's subtokens."""
-        return list(torch.unravel_index(tokens, self.vocab_sizes))
+    def split(self, tokens: Any) -> list[Int[Tensor, "..."]]:
+        """Each factor's subtokens, from one token id, or from a list, array or tensor of them."""
+        return list(torch.unravel_index(_ids("token", tokens, self.vocab_size, is_token=True), self.vocab_sizes))
 
-    def join(self, subtokens: Sequence[Int[Tensor, "..."]]) -> Int[Tensor, "..."]:
-        tokens = subtokens[0]
-        for size, subtoken in zip(self.vocab_sizes[1:], subtokens[1:]):
-            tokens = tokens * size + subtoken
+    def join(self, subtokens: Sequence[Any]) -> Int[Tensor, "..."]:
+        """The inverse of `split`: token ids, from an integer, list, array or tensor of subtokens for each factor."""
+        if len(subtokens) != len(self.factors):
+            raise ValueError(f"pass subtokens for each of the {len(self.factors)} factors, not for {len(subtokens)}.")
+        tokens = torch.tensor(0)
+        for index, (size, subtoken) in enumerate(zip(self.vocab_sizes, subtokens)):
+            tokens = tokens * size + _ids(f"factor {index}'s subtoken", subtoken, size)
         return tokens.contiguous()
 
     def marginals(self, probs: Float[Tensor, "... vocab"]) -> list[Float[Tensor, "... token"]]:
         """Each factor's share of a distribution over tokens, such as a model's. A BOS entry is dropped."""
-        sizes, probs = self.vocab_sizes, probs[..., : self.vocab_size]
+        sizes, probs = self.vocab_sizes, as_tensor(probs)[..., : self.vocab_size]
         return [probs.unflatten(-1, (math.prod(sizes[:i]), size, -1)).sum((-3, -1)) for i, size in enumerate(sizes)]
 
     def filter(
@@ -177,16 +180,10 @@ class World(Savable):
         return walks
 
     def _read(self, tokens: Any) -> Int[Tensor, "n length"]:
-        ids = torch.atleast_2d(torch.as_tensor(tokens))
+        ids = torch.atleast_2d(_ids("token", tokens, self.vocab_size, is_token=True))
         if ids.ndim != 2 or not ids.numel():
             raise ValueError(f"tokens must be [n, length] and not empty, but has shape {tuple(ids.shape)}.")
-        if ids.is_floating_point() or ids.dtype == torch.bool:
-            raise TypeError(f"tokens must be integer ids, but are {ids.dtype}.")
-        if ids.min() < 0 or ids.max() >= self.vocab_size:
-            bad = int(ids.min() if ids.min() < 0 else ids.max())
-            hint = " That is BOS: leave it out." if bad == self.bos else ""
-            raise ValueError(f"token {bad:,} is outside this world's vocabulary, 0 to {self.vocab_size - 1:,}.{hint}")
-        return ids.long()
+        return ids
 
     def _refuse_impossible(self, tokens: Tensor, probs: Float[Tensor, "factor n length"]) -> None:
         impossible = ~(probs > IMPOSSIBLE).all(0)
@@ -227,3 +224,15 @@ class Sample:
 
     def __repr__(self) -> str:
         return f"Sample({self.tokens.shape[0]:,} sequences of {self.tokens.shape[1]} tokens)"
+
+
+def _ids(noun: str, value: Any, size: int, *, is_token: bool = False) -> Int[Tensor, "..."]:
+    ids = as_tensor(value)
+    if ids.numel() and (ids.is_floating_point() or ids.dtype == torch.bool):
+        raise TypeError(f"{noun}s must be integer ids, but are {ids.dtype}.")
+    ids = ids.long()
+    if ids.numel() and (ids.min() < 0 or ids.max() >= size):
+        bad = int(ids.min() if ids.min() < 0 else ids.max())
+        hint = " That is BOS: leave it out." if is_token and bad == size else ""
+        raise ValueError(f"{noun} {bad:,} is outside the vocabulary, 0 to {size - 1:,}.{hint}")
+    return ids
