@@ -1,6 +1,8 @@
 """The command, run on a tiny model. .ci/run runs it on GPT-2."""
 
+import logging
 import sys
+import warnings
 
 import pytest
 import torch
@@ -8,6 +10,7 @@ import torch
 import tl_jacobian as tj
 from tests.support import models
 from tl_jacobian import cli
+from tl_jacobian.host.loading import quiet_host
 
 PROMPTS = models.prompts(5, 4, 6)
 
@@ -60,6 +63,8 @@ def test_the_command_reports_writes_and_overwrites_only_when_asked(command, mode
         (["tiny", "--prompts", "absent.txt"], "absent.txt"),
         (["tiny", "--prompts", "."], "directory"),
         (["tiny", "--prompts", "empty.txt"], "no prompts"),
+        (["tiny", "--field", "text"], "--prompts"),
+        (["missing", "--out", "new/results"], "cannot load"),
         (["tiny", "--out", "empty.txt/results"], "not a writable folder"),
     ],
 )
@@ -69,3 +74,41 @@ def test_bad_input_gets_one_line_and_writes_nothing(command, tmp_path, arguments
     assert message in line
     assert "\n" not in line
     assert [path.name for path in tmp_path.iterdir()] == ["empty.txt"]
+
+
+def test_the_field_and_revision_reach_the_run(command, monkeypatch, tmp_path):
+    seen = {}
+
+    def stop(model, texts, **options):
+        seen.update(model, texts=texts, folders=[path.name for path in tmp_path.glob("tl-*")])
+        raise ValueError("far enough")
+
+    monkeypatch.setattr(cli, "load_model", lambda name, **options: options)
+    monkeypatch.setattr(cli, "layer_jacobians", stop)
+    (tmp_path / "a.csv").write_text("id,text\n1,The cat \n")
+    assert "'id', 'text'. Choose one with --field." in command("tiny", "--prompts", "a.csv")
+    assert "far enough" in command("tiny", "--prompts", "a.csv", "--field", "text", "--revision", "step8")
+    assert (seen["texts"], seen["revision"], seen["folders"]) == (["The cat "], "step8", ["tl-jacobian-tiny-step8"])
+
+
+def test_a_second_command_is_kept_out_of_a_folder_in_use(command, monkeypatch):
+    second = []
+
+    def load(name, **options):
+        if name == "first":
+            second.append(command("second", "--out", "results", "--overwrite"))
+        raise OSError("far enough")
+
+    monkeypatch.setattr(cli, "load_model", load)
+    command("first", "--out", "results")
+    assert "another command is writing to results" in second[0]
+    assert "far enough" in command("third", "--out", "results")
+
+
+def test_our_warnings_reach_the_user_on_one_line_and_the_libraries_do_not(capsys, monkeypatch):
+    monkeypatch.setattr(logging, "disable", lambda level: None)
+    with warnings.catch_warnings():
+        quiet_host()
+        for module in ("tl_jacobian.jacobian.routes", "tl_jacobian.jacobian.routes", "transformer_lens"):
+            exec("warn(f'from\\n {__name__}', stacklevel=2)", {"__name__": module, "warn": warnings.warn})
+    assert capsys.readouterr().err == "tl-jacobian: warning: from tl_jacobian.jacobian.routes\n"

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from datetime import timedelta
 from enum import Enum
 from pathlib import Path
@@ -16,6 +16,7 @@ import torch
 import torch.distributed as dist
 import typer
 
+from tl_jacobian.core.files import sole_use
 from tl_jacobian.core.text import read_prompts_file, sample_passages
 from tl_jacobian.host.loading import load_model, quiet_host
 from tl_jacobian.jacobian.compute import layer_jacobians
@@ -52,7 +53,12 @@ app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
 def analyse(
     model: Annotated[str, typer.Argument(help="A Hugging Face model name, such as gpt2, or a model folder.")],
     prompts: Annotated[
-        Path | None, typer.Option(help="UTF-8 text, one prompt a line. Default: 64 built-in passages.")
+        Path | None,
+        typer.Option(help="A JSON, JSONL, CSV or TSV file, or text with one prompt a line. Default: 64 passages."),
+    ] = None,
+    field: Annotated[str | None, typer.Option(help="The key or column of --prompts that holds the text.")] = None,
+    revision: Annotated[
+        str | None, typer.Option(help="A branch, tag or commit of the model, such as step1000.")
     ] = None,
     out: Annotated[Path | None, typer.Option(help="The folder for the results. Default: tl-jacobian-MODEL.")] = None,
     surgery: Annotated[bool, typer.Option("--surgery", help="Also run Schur surgery, with its controls.")] = False,
@@ -69,49 +75,68 @@ def analyse(
     progress: Annotated[bool, typer.Option(help="Show progress bars.")] = True,
 ) -> None:
     """Compute every block's mean Jacobian, and show how few directions survive the residual stream."""
-    texts = read_prompts_file(prompts) if prompts else sample_passages()
-    folder = (out or Path(f"tl-jacobian-{Path(model).name}")).expanduser()
-    earlier = [folder / name for name in STACK_FILES + SURGERY_FILES if (folder / name).exists()]
-    if earlier and not overwrite:
-        raise ValueError(f"{folder} already holds results. Pass another --out, or --overwrite to replace them.")
+    if field is not None and not prompts:
+        raise ValueError("--field names a field of a prompts file. Pass the file with --prompts.")
+    texts = read_prompts_file(prompts, field) if prompts else sample_passages()
+    name = Path(model).name + (f"-{revision.replace('/', '-')}" if revision else "")
+    folder = (out or Path(f"tl-jacobian-{name}")).expanduser()
+    with _results_folder(folder, overwrite) as earlier:
+        with _processes(device) as (rank, device):
+            quiet_host()
+            try:
+                loaded = load_model(model, revision=revision, device=device, dtype=getattr(torch, dtype.value))
+            except Exception as error:  # The hub, the loaders and the host each have their own kinds.
+                raise ValueError(f"cannot load the model {model!r}: {error}") from error
+            options: dict[str, Any] = {"position": position, "context": context.value, "max_tokens": max_tokens}
+            stack = layer_jacobians(
+                loaded,
+                texts,
+                checkpoint=checkpoint,
+                distributed=dist.is_initialized(),
+                progress=progress,
+                **options,
+            )
+        if rank:
+            return
+
+        stack.save(folder / "stack.safetensors")
+        for path in earlier:
+            if path.name != "stack.safetensors":  # Left in place, they would pass for this run's.
+                path.unlink()
+        ranks = {"product of means": stack.cumulative_ranks()}
+        for number, text in enumerate(texts[:singles] if len(texts) > 1 else []):
+            ranks[f"prompt {number} alone"] = layer_jacobians(
+                loaded, text, progress=False, **options
+            ).cumulative_ranks()
+        typer.echo(_describe(stack, pd.DataFrame(ranks)))
+        _write_figures(stack, ranks, folder, progress)
+        if surgery:
+            response = schur_surgery(stack, progress=progress)
+            response.save(folder / "surgery.safetensors")
+            response.to_frame().to_csv(folder / "surgery.csv", index=False)
+            _save_figure(response.plot(), folder / "surgery.png")
+            typer.echo(f"\nSchur surgery on the product of means. {response.summary()}")
+        typer.echo(f"\nWrote the results and figures to {folder}")
+
+
+@contextmanager
+def _results_folder(folder: Path, overwrite: bool) -> Iterator[list[Path]]:
+    """Keep other commands out of the folder until this one ends, and list the earlier results in it."""
+    if dist.is_torchelastic_launched() and int(os.environ["RANK"]):  # Only the first process writes.
+        yield []
+        return
     parent = next(path for path in (folder, *folder.absolute().parents) if path.exists())
     if not parent.is_dir() or not os.access(parent, os.W_OK):
         raise ValueError(f"cannot write results to {folder}: {parent} is not a writable folder. Change --out.")
-
-    with _processes(device) as (rank, device):
-        quiet_host()
+    with ExitStack() as held:
         try:
-            loaded = load_model(model, device=device, dtype=getattr(torch, dtype.value))
-        except Exception as error:  # The hub, the loaders and the host each have their own kinds.
-            raise ValueError(f"cannot load the model {model!r}: {error}") from error
-        options: dict[str, Any] = {"position": position, "context": context.value, "max_tokens": max_tokens}
-        stack = layer_jacobians(
-            loaded,
-            texts,
-            checkpoint=checkpoint,
-            distributed=dist.is_initialized(),
-            progress=progress,
-            **options,
-        )
-    if rank:
-        return
-
-    stack.save(folder / "stack.safetensors")
-    for path in earlier:
-        if path.name != "stack.safetensors":  # Left in place, they would pass for this run's.
-            path.unlink()
-    ranks = {"product of means": stack.cumulative_ranks()}
-    for number, text in enumerate(texts[:singles] if len(texts) > 1 else []):
-        ranks[f"prompt {number} alone"] = layer_jacobians(loaded, text, progress=False, **options).cumulative_ranks()
-    typer.echo(_describe(stack, pd.DataFrame(ranks)))
-    _write_figures(stack, ranks, folder, progress)
-    if surgery:
-        response = schur_surgery(stack, progress=progress)
-        response.save(folder / "surgery.safetensors")
-        response.to_frame().to_csv(folder / "surgery.csv", index=False)
-        _save_figure(response.plot(), folder / "surgery.png")
-        typer.echo(f"\nSchur surgery on the product of means. {response.summary()}")
-    typer.echo(f"\nWrote the results and figures to {folder}")
+            held.enter_context(sole_use(folder))
+        except TimeoutError as error:
+            raise ValueError(f"another command is writing to {folder}. Pass another --out.") from error
+        earlier = [folder / name for name in STACK_FILES + SURGERY_FILES if (folder / name).exists()]
+        if earlier and not overwrite:
+            raise ValueError(f"{folder} already holds results. Pass another --out, or --overwrite to replace them.")
+        yield earlier
 
 
 def _describe(stack: JacobianStack, ranks: pd.DataFrame) -> str:
@@ -171,4 +196,5 @@ def main() -> None:
         app()
     except (ValueError, TypeError, OSError, torch.OutOfMemoryError) as error:
         message = " ".join(str(error).split()).replace("pass max_tokens=", "pass --max-tokens ")
+        message = message.replace(" field=.", " --field.")
         sys.exit(f"tl-jacobian: {message}")
