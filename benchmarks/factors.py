@@ -6,7 +6,7 @@ import torch
 from torch import nn
 
 import tl_jacobian as tj
-from benchmarks.harness import best, compare, forward, report, seconds
+from benchmarks.harness import best, compare, forward, report
 from tl_jacobian import worlds
 from tl_jacobian.factors.training import training_batches
 
@@ -66,13 +66,6 @@ def run(bench):
         lambda: tj.probe_factors(toy, world, progress=False),
         lambda: forward(toy, sequences, 4096),
     )
-    for seed in () if bench.small else (1, 2, 3):
-        toy = tj.toy_transformer(world, seed=seed)
-        untrained = tj.probe_factors(toy, world, baseline=False, progress=False).dims
-        taken = seconds(lambda toy=toy, seed=seed: tj.train_on_world(toy, world, seed=seed, progress=False))
-        print(
-            f"seed {seed}: {taken:.0f} s, from {untrained} dimensions to {tj.probe_factors(toy, world, progress=False)}"
-        )
 
 
 def probes(bench):

@@ -5,7 +5,6 @@
 # belief over all 243 joint states, or five small beliefs in 10 dimensions.
 
 # %%
-import pandas as pd
 from common import Demo
 
 import tl_jacobian as tj
@@ -15,7 +14,7 @@ demo = Demo(
     "factored_world",
     {
         "--chain": {"action": "store_true", "help": "let each factor depend on the one before"},
-        "--noise": {"type": float, "nargs": "+", "default": [], "help": "also train under each of these noise levels"},
+        "--noise": {"type": float, "nargs": "+", "default": [0.3], "help": "the levels for the noise experiment"},
     },
 )
 world = worlds.five_factor_chain() if demo.options.chain else worlds.five_factors()
@@ -39,6 +38,7 @@ tj.save_toy(model, demo.out / "toy.safetensors")
 # ## What the stream holds
 #
 # A linear map reads out each factor's belief: a fractal in a triangle for Mess3, and a disc for the Bloch walk.
+# The current token alone explains much of a belief, so read `r2` against `token_r2`.
 
 # %%
 report = tj.probe_factors(model, world, frozen=demo.size(10, 2))
@@ -48,20 +48,25 @@ demo.show(report.plot(), "variance")
 demo.show(report.plot_overlap(), "overlap")
 
 # %% [markdown]
-# ## Noise
+# ## Noise: does the model factor first, and leave later?
 #
-# When tokens are replaced at random, the true beliefs stop being a product. Does the model still factor them?
+# When tokens are replaced at random, the true beliefs stop being a product, and a model that predicts its factors
+# separately cannot get its KL under the *factored gap*. A smaller world lets us train past that point. Compare the
+# dimensions at 99% with those of the same model trained without noise.
 
 # %%
-rows = []
-for epsilon in demo.options.noise:
-    noisy = worlds.noisy(world, epsilon)
-    student = tj.toy_transformer(noisy)
-    kl = tj.train_on_world(student, noisy, steps=steps, probe_at=[]).to_frame()["kl"].iloc[-1]
-    found = tj.probe_factors(student, noisy, baseline=False)
-    rows.append((epsilon, kl, found.dims, float(found.r2.mean()), found.mean_overlap))
-sweep = pd.DataFrame(rows, columns=["noise", "kl", "dims", "r2", "overlap"])
-print(sweep.round(3).to_string(index=False) if rows else "For a noise sweep, pass --noise 0.05 0.2 0.5.")
+small = worlds.independent([worlds.mess3(0.1, 0.7)] * 4)
+probe_at = [25 * 2**n for n in range(demo.size(8, 3))]
+for epsilon in [0, *demo.options.noise]:
+    noisy = worlds.noisy(small, epsilon)
+    student = tj.toy_transformer(noisy, n_layers=2, d_model=48)
+    run = tj.train_on_world(student, noisy, steps=probe_at[-1], learning_rate=3e-3, probe_at=probe_at)
+    table = run.to_frame().dropna()[["step", "kl", "dims", "dims_99", "r2", "token_r2"]]
+    print(f"Noise {epsilon:g}: {run}", table.round(4).to_string(index=False), sep="\n")
+    figure = run.plot_probes()
+    for ax in figure.axes:
+        ax.set(xscale="log", xlim=(20, 1.2 * probe_at[-1]))
+    demo.show(figure.suptitle(f"Four Mess3 factors, channel noise {epsilon:g}"), f"noise_{epsilon:g}")
 
 # %% [markdown]
 # ## The same question of GPT-2

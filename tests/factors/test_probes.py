@@ -1,9 +1,12 @@
+import numpy as np
+import pandas as pd
 import pytest
 import torch
 
 import tl_jacobian as tj
 from tests.support import models
 from tests.support.reference import error
+from tests.support.results import same
 from tl_jacobian import worlds
 
 SITE = "blocks.1.hook_resid_post"
@@ -50,6 +53,37 @@ def test_dependent_factors_use_the_regressions_directions():
     assert report.subspaces[1].overlap(tj.Subspace(directions[4:].T)) > 1 - 1e-6
 
 
+def test_several_sites_give_the_reports_that_each_gives_alone():
+    model, sites = tj.toy_transformer(PAIR, n_layers=2, d_model=12, n_ctx=4), ["blocks.0.hook_resid_pre", SITE]
+    reports = tj.probe_factors(model, PAIR, at=sites, n=64, frozen=1)
+    assert list(reports) == sites
+    assert all(same(reports[site], tj.probe_factors(model, PAIR, at=site, n=64, frozen=1)) for site in sites)
+    with pytest.raises(ValueError, match="too few to fit the 12 dimensions"):
+        tj.probe_factors(model, PAIR, n=8, length=2)
+
+
+def test_token_r2_is_what_the_current_token_explains():
+    world = worlds.independent([worlds.mess3(0.05, 0.6), worlds.no_consecutive_ones()])
+    report = tj.probe_factors(tj.toy_transformer(world, n_layers=1, d_model=12), world, frozen=1, baseline=False)
+    other = world.sample(20_000, 7, seed=9)
+    beliefs, tokens = other.beliefs[0].flatten(0, 1), other.tokens.flatten()
+    within = sum(beliefs[tokens == token].var(0).sum() * (tokens == token).double().mean() for token in range(6))
+    assert abs(report.token_r2[0] - (1 - within / beliefs.var(0).sum())) < 0.02
+    assert report.token_r2[0] < 0.8
+    assert report.token_r2[1] == pytest.approx(1)  # Its last token is its state.
+    assert f"token alone {report.token_r2.mean():.3f}" in repr(report)
+
+
+def test_two_state_beliefs_get_panels_as_large_as_the_others():
+    world = worlds.independent([worlds.mess3(), worlds.even_ones(), worlds.sns()])
+    report = tj.probe_factors(tj.toy_transformer(world, n_layers=1, d_model=12), world, n=64, frozen=1, baseline=False)
+    figure = report.plot_beliefs()
+    figure.canvas.draw()
+    heights = [ax.get_position().height for ax in figure.axes]
+    assert min(heights) > 0.7 * max(heights)
+    assert figure.axes[2].collections[0].get_offsets()[:, 0].tolist() == report.true[2][:, 1].tolist()
+
+
 def activations(model, prompts):
     with torch.no_grad():
         return [model.run_with_cache(torch.tensor([prompt]))[1][SITE][0] for prompt in prompts]
@@ -79,9 +113,97 @@ def test_copies_of_a_prompt_cannot_leak_into_the_score(model):
     assert tj.fit_probe(model, PROMPTS[:15] * 10, labels, at=SITE, ridge=0).r2 < 0.5
 
 
+STEMS = models.prompts(*[4] * 14)
+BRANCHES = [[*stem, ending] for ending in range(6) for stem in STEMS]
+
+
+def test_prompts_that_agree_up_to_the_position_cannot_leak_into_the_score(model):
+    noise = models.vector(14).repeat(6)
+    assert tj.fit_probe(model, BRANCHES, noise, at=SITE, position=3).r2 < 0.5
+
+
+def test_tokens_that_prompts_start_with_cannot_leak_into_the_score(model):
+    """Each stem's tokens have large random targets, which a probe can learn by heart. The endings have noise."""
+    stems, endings = 100 * models.vector(3, 4, 1), models.vector(90, 1, 1, seed=1)
+    prompts = [[*STEMS[index % 3], index // 3] for index in range(90)]
+    targets = [torch.cat([stems[index % 3], endings[index]]) for index in range(90)]
+    assert tj.fit_probe(model, prompts, targets, at=SITE).r2 < 0.1
+
+
+def test_groups_keep_relatives_on_one_side(model):
+    prompts = [[first, 7, last] for last in range(14) for first in range(8)]
+    subjects, site = [prompt[-1] for prompt in prompts], "blocks.0.hook_resid_pre"
+    noise = models.vector(14)[subjects]
+    assert tj.fit_probe(model, prompts, noise, at=site).r2 > 0.99
+    for groups in (torch.tensor(subjects), pd.Series(subjects).astype(str)):
+        assert tj.fit_probe(model, prompts, noise, at=site, groups=groups).r2 < 0.5
+    with pytest.raises(ValueError, match="1 groups with no prompt in common"):
+        tj.fit_probe(model, prompts, noise, at=site, groups=subjects, position=0)
+
+
+def last_activations(model):
+    return torch.stack([x[-1] for x in activations(model, PROMPTS)])
+
+
+def test_classes_in_any_form_are_found_and_their_control_is_the_majority(model):
+    states = last_activations(model)
+    flags = states[:, 0] > states[:, 0].quantile(0.7)
+    words = np.where(flags, "yes", "no")
+    forms = [flags, flags.numpy(), flags.tolist(), words, words.tolist(), pd.Series(words), pd.DataFrame({"a": words})]
+    probes = [tj.fit_probe(model, PROMPTS, form, at=SITE) for form in [*forms, pd.Categorical(flags.int().tolist())]]
+    assert [probe.classes for probe in probes] == [(False, True)] * 3 + [("no", "yes")] * 4 + [(0, 1)]
+    assert len({(probe.accuracy, probe.control) for probe in probes}) == 1
+    assert probes[0].accuracy > 0.85
+    assert probes[0].control == pytest.approx(0.7, abs=0.03)
+    assert (probes[0](states).argmax(1) == flags).double().mean() > 0.85
+    numbers = tj.fit_probe(model, PROMPTS, flags.int(), at=SITE)
+    assert numbers.classes is numbers.accuracy is None
+    assert "regression" in repr(numbers)
+
+
+def test_every_token_can_have_a_class(model):
+    prompts = [[token % 12 for token in prompt] for prompt in PROMPTS[:60]]
+    labels = [["abc"[token % 3] for token in prompt] for prompt in prompts]
+    probe = tj.fit_probe(model, prompts, labels, at="hook_embed")
+    assert probe.accuracy == 1 > 0.5 > probe.control
+
+
+@pytest.mark.parametrize("classes", [True, False])
+def test_the_error_is_the_spread_over_independent_samples(model, classes):
+    """With near-copies in groups, which would halve an error that counted prompts."""
+    probes, generator = [], torch.Generator().manual_seed(0)
+    signal = model.W_E.detach()[:, 0] / model.W_E.detach()[:, 0].std()
+    for _ in range(40):
+        lasts = torch.randint(models.VOCAB, (200,), generator=generator)
+        values = (signal[lasts] + 0.7 * torch.randn(200, generator=generator)).repeat_interleave(4)
+        prompts = [
+            [group % 50, group // 50, copy, last] for group, last in enumerate(lasts.tolist()) for copy in range(4)
+        ]
+        options = {"at": "hook_embed", "groups": np.arange(800) // 4, "held_out": 0.3}
+        probes.append(tj.fit_probe(model, prompts, values > 0 if classes else values, **options))
+    scores = np.array([probe.accuracy if classes else probe.r2 for probe in probes])
+    assert np.mean([probe.error for probe in probes]) == pytest.approx(scores.std(ddof=1), rel=0.3)
+
+
+def test_the_control_is_what_meaningless_labels_score(model):
+    draws = np.random.default_rng(0).choice(["a", "b", "c"], (30, 150), p=[0.5, 0.3, 0.2])
+    probes = [tj.fit_probe(model, PROMPTS[:150], labels, at=SITE) for labels in draws]
+    gains = np.array([probe.accuracy - probe.control for probe in probes])
+    assert abs(gains.mean()) < 3 * gains.std(ddof=1) / 30**0.5
+    assert (gains > [2 * probe.error for probe in probes]).mean() <= 0.1
+
+
 @pytest.mark.parametrize(
     ("count", "targets", "message"),
-    [(9, torch.ones(8), "9 prompts but 8"), (9, torch.ones(9), "do not vary"), (3, models.vector(3), "too few")],
+    [
+        (9, torch.ones(8), "9 prompts but 8"),
+        (9, torch.ones(9), "do not vary"),
+        (3, models.vector(3), "too few"),
+        (9, ["a"] * 9, "two classes"),
+        (9, list("aaaabbbbc"), "class 'c' is in too few"),
+        (9, [*"aaaabbbb", None], "entry 8 of the targets is missing"),
+        (9, [["a", "b"]] * 9, "3 tokens with any BOS, but 2 labels"),
+    ],
 )
 def test_bad_targets_are_refused(model, count, targets, message):
     with pytest.raises(ValueError, match=message):

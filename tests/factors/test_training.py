@@ -53,6 +53,17 @@ def test_training_approaches_the_optimal_predictor(targets):
     assert table.dropna()["step"].tolist() == [0, 150]
 
 
+def test_a_model_of_dependent_factors_passes_under_the_factored_gap():
+    coins = [worlds.from_operators([[[p, 0], [0, p]], [[0, 1 - p], [1 - p, 0]]]) for p in (0.1, 0.5, 0.9)]
+    world = worlds.chain([[worlds.mess3()], coins])
+    history = tj.train_on_world(small_toy(world), world, steps=60, learning_rate=0.01, probe_at=[60])
+    last = history.table.iloc[-1]
+    assert history.factored_gap == world.factored_gap(4) > 2 * last["kl"]
+    assert last["dims_99"] > last["dims"]
+    assert history.plot().lines[-1].get_ydata()[0] == history.factored_gap
+    assert [line.get_ydata()[0] for line in history.plot_probes().axes[1].lines] == [last["dims"], last["dims_99"]]
+
+
 def test_clamping_one_factor_moves_its_own_prediction_ten_times_more_than_the_others():
     world = worlds.independent([worlds.mess3(), worlds.bloch_walk(), worlds.bloch_walk()])
     model = tj.toy_transformer(world, n_layers=1, d_model=48, n_ctx=5)

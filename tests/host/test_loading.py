@@ -35,8 +35,12 @@ def test_a_folder_loads_as_the_model_in_it_whatever_its_name(family, name, tmp_p
 
 
 @pytest.mark.skipif(models.BRIDGE, reason="the bridge runs the model's own code")
-def test_a_folder_that_the_host_would_convert_wrongly_is_refused(tmp_path):
-    saved("gpt2", tmp_path, n_inner=None, scale_attn_weights=False)
+def test_a_folder_that_the_host_would_convert_wrongly_is_refused(tmp_path, monkeypatch):
+    from transformer_lens import loading_from_pretrained as loading
+
+    convert = loading.convert_hf_model_config
+    monkeypatch.setattr(loading, "convert_hf_model_config", lambda name: convert(name) | {"eps": 1e-5})
+    saved("gpt2", tmp_path, n_inner=None, layer_norm_epsilon=0.1)
     with pytest.raises(ValueError, match="logits differ"):
         tj.load_model(tmp_path)
 

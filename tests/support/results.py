@@ -37,6 +37,7 @@ def every_result():
         "history": tj.train_on_world(toy, world, steps=2, probe_at=[0, 2]),
         "report": tj.probe_factors(toy, world, n=8, frozen=1),
         "probe": tj.fit_probe(model, prompts, models.vector(8, 2), at=site),
+        "classifier": tj.fit_probe(model, prompts, ["$a", "b"] * 4, at=site),
         "ablation": tj.ablate_channel(model, channel, prompts, ranks=[1, 3]),
         "tokens": tj.decode_channel(model, channel),
         "overlap": tj.channel_overlap(channel, {"$x_1$": models.vector(2, 16)}),

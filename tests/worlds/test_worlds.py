@@ -85,6 +85,58 @@ def test_the_sampled_optimal_loss_is_close_to_the_enumerated_one(monkeypatch):
     assert 0 < abs(CHAIN.optimal_loss(4) - exact) < 5e-3
 
 
+@pytest.mark.parametrize("name", ["chain", "channel", "chain_mixture"])
+def test_the_factored_gap_is_the_kl_to_the_product_of_marginals(name, monkeypatch):
+    world = SMALL[name]
+    histories = [(1, world.log_prob(torch.arange(world.vocab_size)[:, None]).exp())]
+    for token in range(world.vocab_size):
+        log_prob, _, predictions = plain_filter(world, [token])
+        histories.append((log_prob.exp(), predictions[0]))
+    expected = 0
+    for weight, probs in histories:
+        table, axes = probs.view(world.vocab_sizes), set(range(len(world.factors)))
+        product = kron(table.sum(tuple(axes - {axis})) for axis in sorted(axes))
+        expected += float(weight * (probs * (probs / product).log()).sum()) / 2
+    assert world.factored_gap(2) == pytest.approx(expected, abs=1e-12)
+    assert expected > 1e-4
+    monkeypatch.setattr("tl_jacobian.worlds.world.MAX_ENUMERATED", 0)
+    assert world.factored_gap(2) == pytest.approx(expected, rel=0.03)
+
+
+def test_independent_factors_have_no_factored_gap():
+    assert FIVE.factored_gap() == worlds.noisy(MESS, 0.3).factored_gap() == worlds.noisy(PAIR, 1).factored_gap(3) == 0
+
+
+def test_hidden_states_and_tokens_follow_the_chains_own_transitions():
+    sample = CHAIN.sample(50_000, 4)
+    subtokens = CHAIN.split(sample.tokens)
+    for index, (factor, path) in enumerate(zip(CHAIN.factors, sample.hidden_states)):
+        variant = torch.tensor(factor.control)[subtokens[index - 1]] if factor.control else torch.zeros_like(path)
+        steps = variant[:, 1:], subtokens[index][:, 1:], path[:, :-1], path[:, 1:]
+        counts = torch.zeros_like(factor.operators).index_put_(steps, torch.tensor(1.0).double(), accumulate=True)
+        assert (counts / counts.sum((1, 3), keepdim=True) - factor.operators).abs().max() < 0.02
+
+
+@pytest.mark.parametrize("name", ["rrxor", "pair", "chain_channel"])
+def test_a_belief_is_the_distribution_of_the_hidden_state(name):
+    sample = SMALL[name].sample(40_000, 3)
+    states = torch.nn.functional.one_hot(sample.hidden_states[0]).double().flatten(0, 1)
+    beliefs = sample.beliefs[0].flatten(0, 1)
+    centred = beliefs - beliefs.mean(0)
+    assert error(states.mean(0), beliefs.mean(0)) < 0.02
+    assert error(states.T @ centred, beliefs.T @ centred) < 0.05
+    assert error(states.flip(0).T @ centred, beliefs.T @ centred) > 0.5
+
+
+def test_hidden_states_are_seeded_and_only_markov_factors_have_them():
+    first, second = (PAIR.sample(9, 5).hidden_states for _ in range(2))
+    assert torch.equal(first[0], second[0])
+    assert first[1] is None
+    for world in (BLOCH, SMALL["chain_mixture"]):
+        with pytest.raises(ValueError, match="no hidden states"):
+            _ = world.sample(9, 5).hidden_states
+
+
 def test_samples_are_seeded():
     assert torch.equal(PAIR.sample(9, 5, seed=1).tokens, PAIR.sample(9, 5, seed=1).tokens)
     assert not torch.equal(PAIR.sample(9, 5, seed=1).tokens, PAIR.sample(9, 5, seed=2).tokens)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -9,16 +10,18 @@ from typing import TYPE_CHECKING, Any
 
 import pandas as pd
 import torch
-from jaxtyping import Float
+from jaxtyping import Float, Int
 from torch import Tensor
 
 from tl_jacobian.core import plotting
-from tl_jacobian.core.checks import check_between, check_fits, real_tensor, seeded
+from tl_jacobian.core.checks import as_tensor, check_between, check_fits, check_int, seeded
 from tl_jacobian.core.moments import Moments
 from tl_jacobian.core.provenance import Provenance
-from tl_jacobian.core.regression import ridge_fits, squared_errors
+from tl_jacobian.core.regression import Fit, ridge_fits, squared_errors
 from tl_jacobian.core.storage import Savable
 from tl_jacobian.core.subspace import Subspace
+from tl_jacobian.factors.splitting import FIT, SCORE, TUNE, Split, split_examples
+from tl_jacobian.factors.targets import Targets, read_targets
 from tl_jacobian.host.activations import read_activations
 from tl_jacobian.host.model import Host
 from tl_jacobian.host.prompts import Prompts, Tokens, read_prompts, resolve_position
@@ -27,12 +30,17 @@ if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
 RIDGES = [10.0**power for power in range(-8, 4)]
-FIT, TUNE, SCORE = range(3)
+SHUFFLES = 8
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Probe(Savable, tag="Probe"):
-    """targets ≈ activation · weight + bias, at `site`. `r2` is over all the targets, on held-out prompts."""
+class Probe(Savable, tag="Probe", added_options={"grouped": False}):
+    """targets ≈ activation · weight + bias, at `site`. `r2` is over all the targets, on held-out prompts.
+
+    A probe for `classes` gives a score for each, and the highest is its guess. It has a held-out `accuracy`, and a
+    `control`: the mean accuracy of the same procedure on shuffled labels. Otherwise those three are None.
+    `error` is the standard error of the accuracy, or else of `r2`, over samples of held-out prompts.
+    """
 
     weight: Float[Tensor, "width target"]
     bias: Float[Tensor, " target"]
@@ -40,6 +48,10 @@ class Probe(Savable, tag="Probe"):
     r2: float
     r2_by_target: Float[Tensor, " target"]
     provenance: Provenance
+    classes: tuple[Any, ...] | None = None
+    accuracy: float | None = None
+    control: float | None = None
+    error: float | None = None
 
     @property
     def subspace(self) -> Subspace:
@@ -48,6 +60,7 @@ class Probe(Savable, tag="Probe"):
         return Subspace(left[:, values >= 1e-6 * values[0]], self.site)
 
     def __call__(self, activation: Float[Tensor, "... width"]) -> Float[Tensor, "... target"]:
+        activation = as_tensor(activation)
         if activation.shape[-1] != len(self.weight):
             raise ValueError(f"the probe reads {len(self.weight)} numbers, but got shape {tuple(activation.shape)}.")
         wide = activation.to(torch.promote_types(activation.dtype, torch.float32))
@@ -58,15 +71,28 @@ class Probe(Savable, tag="Probe"):
         return [(self.site, lambda activation, hook: readings.append(self(activation.flatten(2)).detach()))]
 
     def to_frame(self) -> pd.DataFrame:
-        return pd.DataFrame({"target": range(len(self.bias)), "r2": self.r2_by_target.numpy()})
+        """The held-out R² of each target, or of each class's indicator."""
+        return pd.DataFrame({"target": self.classes or range(len(self.bias)), "r2": self.r2_by_target.numpy()})
 
     def plot(self, ax: Axes | None = None) -> Axes:
-        ax = plotting.axes(ax, "target", "held-out R²", f"Probe at {self.site}", whole_x=True)
-        ax.bar(range(len(self.bias)), self.r2_by_target.numpy())
+        """The held-out R² of each target, or for classes the accuracy beside its control."""
+        if self.accuracy is None or self.control is None:
+            ax = plotting.axes(ax, "target", "held-out R²", f"Probe at {self.site}", whole_x=True)
+            ax.bar(range(len(self.bias)), self.r2_by_target.numpy())
+            return ax
+        ax = plotting.axes(ax, "labels", "held-out accuracy", f"Probe for {len(self.bias)} classes at {self.site}")
+        ax.bar("true", self.accuracy, yerr=self.error, capsize=4)
+        ax.bar("shuffled", self.control, color=plotting.GREY)
+        ax.set_ylim(0, 1.05)
         return ax
 
     def __repr__(self) -> str:
-        return f"Probe({self.site}, {len(self.bias)} targets, held-out R² {self.r2:.3f})"
+        count, error = len(self.bias), "" if self.error is None else f" ± {self.error:.3f}"
+        if self.classes:
+            score = f"{count} classes, held-out accuracy {self.accuracy:.3f}{error}, shuffled labels {self.control:.3f}"
+        else:
+            score = f"regression on {count} target{'s' * (count > 1)}, held-out R² {self.r2:.3f}{error}"
+        return f"Probe({self.site}, {score})"
 
 
 def fit_probe(
@@ -76,97 +102,163 @@ def fit_probe(
     *,
     at: str | Sequence[str],
     position: int = -1,
+    groups: Any = None,
     ridge: float | None = None,
     held_out: float = 0.2,
     seed: int = 0,
     progress: bool = True,
 ) -> Any:
-    """Fit a ridge regression from activations to `targets`, keeping only running moments in memory.
+    """Fit a linear readout of `targets` from activations, by ridge regression, and score it on held-out prompts.
+
+    Prompts that agree up to `position` have the same activation there, so they stay on one side of the split.
+    When every token is read, a token is scored only if no fitting prompt is the same up to it.
 
     Args:
-        targets: `[prompt]` or `[prompt, target]`, to be read at `position`. To read every token, pass
-            `[prompt, pos, target]`, or a `[pos, target]` tensor for each prompt.
-        at: a site. For a list of sites, the result is a dict with a `Probe` for each, from one pass.
+        targets: one for each prompt, to be read at `position`. Strings, booleans and pandas categoricals are
+            classes. Numbers, integers too, are a regression, and may be `[prompt, target]`. To read every token,
+            pass for each prompt a `[pos, target]` tensor, or a list with a string for each token.
+        at: a site, or a list of sites, which are all read in one pass.
+        position: the token to read; -1 is each prompt's last.
+        groups: a label for each prompt, such as its template or subject. A group stays on one side of the split.
         ridge: the penalty, as a share of the activations' mean variance. By default it is chosen on a quarter
             of the fitting prompts, so the held-out ones take no part in the choice.
-        held_out: the share of prompts kept for the score. Copies of a prompt stay on one side.
+        held_out: the share of the prompts, or of the groups, that is kept for the score.
+        seed: fixes the split and the shuffled labels.
+
+    Returns:
+        A `Probe`, or for a list of sites a dict with one for each.
+
+    Example:
+        >>> probe = tj.fit_probe(model, texts, ["noun", "verb", ...], at="blocks.6.hook_resid_post", groups=words)
+        >>> probe.accuracy, probe.control
     """
     host = Host(model)
-    sites = [at] if isinstance(at, str) else list(dict.fromkeys(at))
-    if not sites:
-        raise ValueError("at is empty. Pass at least one site.")
+    sites = read_sites(host, at)
     tokens = read_prompts(host, prompts)
-    wanted = _read_targets(targets, tokens)
-    columns = resolve_position(tokens, position)
-    roles = _split(tokens, check_between("held_out", held_out, 0, 1), seed)
+    wanted = read_targets(targets, tokens)
+    held_out, generator = check_between("held_out", held_out, 0, 1), seeded(seed)
     ridges = RIDGES if ridge is None else [check_between("ridge", ridge, 0, math.inf)]
-    per_token, n_targets = wanted[0].ndim == 2, wanted[0].shape[-1]
-
-    moments: dict[str, list[Moments]] = {}
+    columns = resolve_position(tokens, -1 if wanted.per_token else position)
+    spans = [range(0 if wanted.per_token else column, column + 1) for column in columns]
+    split = split_examples([t[: span.stop] for t, span in zip(tokens, spans)], wanted, groups, held_out, generator)
+    n_shuffles = min(SHUFFLES, max(1, 256 // wanted.width)) if wanted.classes else 0
+    # Which example's target each example is given: its own, and then another's for each shuffle.
+    orders = torch.stack([torch.arange(len(split.roles)), *(split.shuffle(generator) for _ in range(n_shuffles))], 1)
     with host.measuring():
-        for rows, real, activations in read_activations(host, tokens, sites, progress):
-            read = (
-                real if per_token else torch.arange(real.shape[1]) == torch.tensor([columns[r] for r in rows])[:, None]
-            )
-            values = torch.cat([wanted[row].reshape(-1, n_targets) for row in rows])
-            role = roles[rows][:, None].expand_as(read)[read]
-            for site, activation in activations.items():
-                pairs = torch.cat([activation[read].double(), values], 1)
-                if site not in moments:
-                    n_bytes = 8 * pairs.shape[1] ** 2 * (3 * len(sites) + 4)
-                    check_fits(f"a probe for {n_targets:,} targets", n_bytes, "Pass fewer targets or sites at a time.")
-                    moments[site] = [Moments(pairs.shape[1]) for _ in range(3)]
-                for number, part in enumerate(moments[site]):
-                    part.add(pairs[role == number])
+        readings = _read(host, tokens, spans, sites, wanted, split, orders, progress)
 
+    options = {
+        "position": None if wanted.per_token else check_int("position", position),
+        "held_out": held_out,
+        "grouped": groups is not None,
+        "seed": int(seed),
+    }
     probes = {}
-    for site in sites:
-        parts = moments[site]
-        width = len(parts[FIT].mean) - n_targets
-        trials = [float(squared_errors(parts[TUNE], fit)[0].sum()) for fit in ridge_fits(parts[FIT], width, ridges)]
-        best = ridges[trials.index(min(trials))]
-        (fit,) = ridge_fits(parts[FIT] + parts[TUNE], width, [best])
-        errors, totals = squared_errors(parts[SCORE], fit)
-        if not totals.any():
-            raise ValueError("the targets do not vary over the held-out prompts, so R² is undefined. Add prompts.")
-        options = {
-            "position": None if per_token else int(position),
-            "ridge": best,
-            "held_out": held_out,
-            "seed": int(seed),
-        }
-        r2 = float(1 - errors.sum() / totals.sum())
-        by_target = torch.where(totals > 0, 1 - errors / totals, torch.nan)
-        probes[site] = Probe(*fit, site, r2, by_target, host.provenance(len(tokens), **options))
+    for site, reading in readings.items():
+        fits, chosen = _fit(reading, wanted.width, ridges)
+        scored = torch.cat(reading.examples)
+        scores = _score(fits, torch.cat(reading.held_out).double(), wanted, orders[scored], split.units[scored])
+        provenance = host.provenance(len(tokens), ridge=chosen, **options)
+        probes[site] = Probe(*fits[0], site=site, provenance=provenance, classes=wanted.classes, **scores)
     return probes[at] if isinstance(at, str) else probes
 
 
-def _read_targets(targets: Any, prompts: Sequence[Tokens]) -> list[Tensor]:
-    """For each prompt, a `[target]` or `[pos, target]` tensor."""
-    if len(targets) != len(prompts):
-        raise ValueError(f"there are {len(prompts):,} prompts but {len(targets):,} targets. Pass one for each prompt.")
-    items = targets.to_numpy().tolist() if hasattr(targets, "to_numpy") else targets
-    wanted = [torch.atleast_1d(real_tensor("targets", target)).cpu().double() for target in items]
-    for index, (target, prompt) in enumerate(zip(wanted, prompts)):
-        expected = (len(prompt), wanted[0].shape[-1]) if wanted[0].ndim > 1 else wanted[0].shape
-        if target.shape != expected:
-            raise ValueError(
-                f"the targets of prompt {index}, which has {len(prompt)} tokens with any BOS, must have shape "
-                f"{tuple(expected)}, but have {tuple(target.shape)}."
-            )
-    return wanted
+def read_sites(host: Host, at: str | Sequence[str]) -> list[str]:
+    """One site or several, as a checked list."""
+    sites: list[Any] = list(dict.fromkeys(at)) if pd.api.types.is_list_like(at) else [at]
+    if not sites:
+        raise ValueError("at is empty. Pass at least one site.")
+    for site in sites:
+        host.point(site)
+    return list(map(str, sites))
 
 
-def _split(prompts: Sequence[Tokens], held_out: float, seed: int) -> Tensor:
-    """Whether each prompt is to FIT, TUNE or SCORE."""
-    distinct = {prompt: number for number, prompt in enumerate(dict.fromkeys(prompts))}
-    n_scored = max(2, round(held_out * len(distinct)))
-    if not held_out or len(distinct) - n_scored < 3:
-        raise ValueError(
-            f"{len(distinct)} distinct prompts with held_out={held_out:g} leave too few to fit and score on. "
-            "Pass at least five, and a held_out between 0 and 1."
-        )
-    ranks = torch.randperm(len(distinct), generator=seeded(seed))
-    n_tuned = max(1, (len(distinct) - n_scored) // 4)
-    roles = torch.where(ranks < n_scored, SCORE, torch.where(ranks < n_scored + n_tuned, TUNE, FIT))
-    return roles[[distinct[prompt] for prompt in prompts]]
+@dataclass(frozen=True)
+class _Reading:
+    """One site's moments of [activation, targets] to fit and tune on, and the activations of the examples to score."""
+
+    fit: Moments
+    tune: Moments
+    held_out: list[Tensor]
+    examples: list[Tensor]
+
+
+def _read(
+    host: Host,
+    tokens: Sequence[Tokens],
+    spans: Sequence[range],
+    sites: Sequence[str],
+    wanted: Targets,
+    split: Split,
+    orders: Int[Tensor, "example labelling"],
+    progress: bool,
+) -> dict[str, _Reading]:
+    offsets = [0, *itertools.accumulate(map(len, spans))]
+    readings: dict[str, _Reading] = {}
+    for rows, _, activations in read_activations(host, tokens, sites, progress):
+        places = torch.tensor([(index, column) for index, row in enumerate(rows) for column in spans[row]])
+        examples = torch.cat([torch.arange(offsets[row], offsets[row + 1]) for row in rows])
+        roles = split.roles[examples]
+        for site, activation in activations.items():
+            if site not in readings:
+                size = activation.shape[-1] + orders.shape[1] * wanted.width
+                kept = int((split.roles == SCORE).sum()) * size * (len(sites) + 2)
+                n_bytes = 8 * (size**2 * (2 * len(sites) + 4) + kept)
+                check_fits(f"a probe for {wanted.width:,} targets", n_bytes, "Pass fewer targets or sites at a time.")
+                readings[site] = _Reading(Moments(size), Moments(size), [], [])
+            reading, read = readings[site], activation[places[:, 0], places[:, 1]]
+            pairs = torch.cat([read.double(), wanted.rows(orders[examples]).flatten(1)], 1)
+            reading.fit.add(pairs[roles == FIT])
+            reading.tune.add(pairs[roles == TUNE])
+            reading.held_out.append(read[roles == SCORE])
+            reading.examples.append(examples[roles == SCORE])
+    return readings
+
+
+def _fit(reading: _Reading, n_targets: int, ridges: Sequence[float]) -> tuple[list[Fit], float]:
+    """A fit for the true targets and for each shuffle, each with its own best ridge; and the first of those."""
+    width = reading.held_out[0].shape[1]
+    trials = torch.stack([squared_errors(reading.tune, fit)[0] for fit in ridge_fits(reading.fit, width, ridges)])
+    best = [ridges[index] for index in trials.unflatten(1, (-1, n_targets)).sum(2).argmin(0)]
+    fits = [
+        (weight.split(n_targets, 1)[index].clone(), bias.split(n_targets)[index].clone())
+        for index, (weight, bias) in enumerate(ridge_fits(reading.fit + reading.tune, width, best))
+    ]
+    return fits, best[0]
+
+
+def _score(
+    fits: Sequence[Fit],
+    activations: Float[Tensor, "example width"],
+    wanted: Targets,
+    orders: Int[Tensor, "example labelling"],
+    units: Int[Tensor, " example"],
+) -> dict[str, Any]:
+    """The fields of a `Probe` that say how well it does."""
+    true = wanted.rows(orders[:, 0])
+    if (true == true[0]).all():
+        raise ValueError("the targets do not vary over the held-out prompts, so R² is undefined. Add prompts.")
+    errors, centred = (activations @ fits[0][0] + fits[0][1] - true).square(), true - true.mean(0)
+    totals = centred.square().sum(0)
+    scores: dict[str, Any] = {
+        "r2": float(1 - errors.sum() / totals.sum()),
+        "r2_by_target": torch.where((true != true[0]).any(0), 1 - errors.sum(0) / totals, torch.nan),
+    }
+    units = units.unique(return_inverse=True)[1]
+    n_units = int(units.max()) + 1
+
+    def without_each_unit(values: Tensor) -> Tensor:
+        return values.sum(0) - values.new_zeros(n_units, *values.shape[1:]).index_add_(0, units, values)
+
+    counts = without_each_unit(torch.ones_like(true[:, 0]))
+    if wanted.classes:
+        guesses = torch.stack([(activations @ weight + bias).argmax(1) for weight, bias in fits], 1)
+        right = (guesses == wanted.values[orders]).double()
+        scores |= {"accuracy": float(right[:, 0].mean()), "control": float(right[:, 1:].mean())}
+        partial = without_each_unit(right[:, 0]) / counts
+    else:
+        spread = without_each_unit(centred.square().sum(1)) - without_each_unit(centred).square().sum(1) / counts
+        # If one unit holds all the variation, R² has no error to report.
+        partial = torch.where(spread > 1e-12 * totals.sum(), without_each_unit(errors.sum(1)) / spread, torch.nan)
+    error = float(((n_units - 1) * partial.var(correction=0)).sqrt())
+    return scores | {"error": error if math.isfinite(error) else None}

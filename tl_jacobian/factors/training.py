@@ -6,7 +6,7 @@ import math
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal
 
 import pandas as pd
 import torch
@@ -28,31 +28,43 @@ if TYPE_CHECKING:
 
 PROBE_FRACTIONS = (0.0, 0.05, 0.1, 0.2, 0.3, 0.45, 0.7, 1.0)
 SEQUENCES_AT_ONCE = 4096
+PROBED = {
+    "dims": lambda report: report.dims,
+    "dims_99": lambda report: report.spectrum.dims(0.99),
+    "r2": lambda report: report.r2.mean(),
+    "token_r2": lambda report: report.token_r2.mean(),
+    "overlap": lambda report: report.mean_overlap,
+    "chance_overlap": lambda report: report.chance_overlap,
+}
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class TrainingHistory(Table, tag="TrainingHistory"):
     """A row for each `step`, from 0 for the untrained model, each measured on a fresh batch.
 
-    `loss` is the cross-entropy against the targets, and `kl` is from the optimal predictor. `dims`, `r2` and
-    `overlap` are filled in at the probed steps.
+    `loss` is the cross-entropy against the targets, and `kl` is from the optimal predictor. At the probed steps
+    there are also `dims` and `dims_99`, at 95% and 99% of the variance, `r2` beside `token_r2`, and `overlap` beside
+    `chance_overlap`. No model that predicts its factors separately has a KL under `factored_gap`.
     """
+
+    factored_gap: float | None = None
 
     @classmethod
     def _migrate(cls, fields: dict[str, Any], version: int) -> dict[str, Any]:
         return with_current_world(fields, version)
 
     def plot(self, ax: Axes | None = None) -> Axes:
-        """The KL from the optimal predictor."""
-        return plots.training_curve(self.table, "kl", ax)
+        """The KL from the optimal predictor, against the factored gap."""
+        return plots.training_curve(self.table, "kl", self.factored_gap, ax)
 
     def plot_probes(self) -> Figure:
         """The KL, dimension, R² and overlap over training."""
-        return plots.training(self.table)
+        return plots.training(self.table, self.factored_gap)
 
     def __repr__(self) -> str:
         last = self.table.iloc[-1]
-        return f"TrainingHistory({last['step']:.0f} steps, final KL {last['kl']:.4f})"
+        gap = f", factored gap {self.factored_gap:.4f}" if self.factored_gap else ""
+        return f"TrainingHistory({last['step']:.0f} steps, final KL {last['kl']:.4f}{gap})"
 
 
 def train_on_world(
@@ -60,7 +72,7 @@ def train_on_world(
     world: World,
     *,
     steps: int = 1000,
-    targets: str = "exact",
+    targets: Literal["exact", "sampled"] = "exact",
     batch_size: int = 128,
     learning_rate: float = 1e-3,
     decay: bool = True,
@@ -77,6 +89,9 @@ def train_on_world(
         decay: warm the learning rate up over 5% of the steps, and take it down to zero over the last half.
         length: tokens after BOS; by default, as many as the model reads.
         probe_at: the steps after which to run a small `probe_factors`; by default, eight.
+
+    Returns:
+        A `TrainingHistory`, with a row for each step.
     """
     host = Host(model)
     length = sequence_length(host, world, length)
@@ -93,7 +108,7 @@ def train_on_world(
     if not parameters:
         raise ValueError("every parameter of the model is frozen. Call model.requires_grad_(True) first.")
 
-    rows = []
+    gap, rows = world.factored_gap(length + 1), []
     with (
         host.mode(training=True),
         torch.enable_grad(),
@@ -110,9 +125,10 @@ def train_on_world(
                 raise ValueError(f"the loss is not finite at step {step}. Lower learning_rate.")
             if step in probed:
                 # A seed far from the one that draws the batches.
-                options: dict[str, Any] = {"n": 1024, "frozen": 2, "length": length, "seed": seed + 2**31}
-                report = probe_factors(model, world, baseline=False, progress=False, **options)
-                row |= {"dims": report.dims, "r2": float(report.r2.mean()), "overlap": report.mean_overlap}
+                options: dict[str, Any] = {"frozen": 2, "length": length, "seed": seed + 2**31}
+                n = max(1024, 2 * host.d_model)
+                report = probe_factors(model, world, n=n, baseline=False, progress=False, **options)
+                row |= {name: float(measure(report)) for name, measure in PROBED.items()}
             rows.append(row)
             if step < steps:
                 share = min(1, (step + 1) / (0.05 * steps), 2 * (1 - step / steps)) if decay else 1
@@ -124,8 +140,9 @@ def train_on_world(
 
     settings = {"steps": steps, "targets": targets, "batch_size": batch_size, "learning_rate": learning_rate}
     return TrainingHistory(
-        pd.DataFrame(rows, columns=["step", "loss", "kl", "dims", "r2", "overlap"]),
+        pd.DataFrame(rows, columns=["step", "loss", "kl", *PROBED]),
         host.provenance(steps * batch_size, world=repr(world), length=length, decay=decay, seed=seed, **settings),
+        gap,
     )
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, Literal
 
 import torch
 
@@ -60,7 +60,7 @@ def chain(variants: Sequence[Sequence[World]], control_maps: Sequence[Sequence[i
     return _world(factors)
 
 
-def noisy(world: World, epsilon: float, kind: str = "channel") -> World:
+def noisy(world: World, epsilon: float, kind: Literal["channel", "mixture"] = "channel") -> World:
     """With probability ε, a token is uniformly random.
 
     In the "channel", the token is replaced after the world has moved, so beliefs need the joint space. In the

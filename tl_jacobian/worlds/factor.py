@@ -55,6 +55,11 @@ class Factor(Savable, tag="Factor"):
     def n_states(self) -> int:
         return len(self.start)
 
+    @property
+    def is_markov(self) -> bool:
+        """Whether it is a plain hidden Markov model, with no negative entries."""
+        return all(bool((x >= 0).all()) for x in (self.operators, self.start, self.normaliser))
+
     def by_cause(self, device: torch.device) -> Float[Tensor, "cause token d d"]:
         """The operators for each subtoken of the previous factor, or for all alike."""
         return self.operators[list(self.control or [0])].to(device)
@@ -91,3 +96,18 @@ class Factor(Savable, tag="Factor"):
             # Entries can be negative, so there is no filtering in log space. Each step is normalised instead.
             torch.div(moved, probs[t, :, None], out=beliefs[t + 1])
         return Walk(subtokens.T, beliefs.transpose(0, 1), probs.T)
+
+    def hidden_path(
+        self, walk: Walk, causes: Int[Tensor, "n length"] | None, generator: torch.Generator
+    ) -> Int[Tensor, "n length"]:
+        """Draw the state after each subtoken, from the last one back.
+
+        States and subtokens then have exactly the joint distribution of running the chain forwards.
+        """
+        operators, path = self.by_cause(walk.subtokens.device), torch.empty_like(walk.subtokens)
+        onward = self.normaliser.to(path.device)
+        for t in reversed(range(path.shape[1])):
+            path[:, t] = torch.multinomial(walk.beliefs[:, t + 1] * onward, 1, generator=generator)[:, 0]
+            cause = causes[:, t] if self.control and causes is not None else 0
+            onward = operators.mT[cause, walk.subtokens[:, t], path[:, t]]
+        return path

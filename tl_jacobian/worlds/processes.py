@@ -134,7 +134,7 @@ def _fixed_vector(matrix: Float[Tensor, "d d"], name: str, tolerance: float) -> 
 def _check_probabilities(factor: Factor, tolerance: float) -> None:
     """Negative entries are allowed, but not negative probabilities. No finite test settles that in general."""
     operators, beliefs = factor.operators[0], factor.start[None]
-    if all((x >= 0).all() for x in (operators, beliefs, factor.normaliser)):
+    if factor.is_markov:
         return
     for depth in range(1, 13):
         moved = (beliefs @ operators).transpose(0, 1).flatten(0, 1)

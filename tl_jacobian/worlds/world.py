@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -19,6 +19,7 @@ from tl_jacobian.worlds.factor import FREE, Factor, Walk
 
 IMPOSSIBLE = 1e-14  # A token this unlikely has probability zero, up to rounding.
 MAX_ENUMERATED = 2**22
+SAMPLED = 8192
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -59,6 +60,7 @@ class World(Savable, tag="World"):
         return not self.noise and not any(factor.control for factor in self.factors)
 
     def sample(self, n: int, length: int, *, seed: int = 0, device: torch.device | str = "cpu") -> Sample:
+        """Draw `n` sequences of `length` tokens on `device`. The `Sample` also has their beliefs and hidden states."""
         shape = n, length = check_int("n", n, 1), check_int("length", length, 1)
         per_token = 8 * sum(factor.n_states + 3 for factor in self.factors)
         check_fits(f"a sample of {n:,} x {length:,} tokens", n * length * per_token, "Lower n.", device)
@@ -71,11 +73,12 @@ class World(Savable, tag="World"):
                 given = [torch.where(replaced, z, FREE) for z in self.split(uniform)]
         walks = self._walk(given, generator)
         tokens = self.join([walk.subtokens for walk in walks])
+        emitted = tokens, int(torch.randint(2**62, (), generator=generator, device=device))
         if self.noise == "channel":
-            return Sample(torch.where(replaced, uniform, tokens), self)
+            return Sample(torch.where(replaced, uniform, tokens), self, None, emitted)
         if self.noise:
             self._refuse_impossible(tokens, torch.stack([walk.probs for walk in walks]))
-        return Sample(tokens, self, [walk.beliefs for walk in walks])
+        return Sample(tokens, self, [walk.beliefs for walk in walks], emitted)
 
     def beliefs(self, tokens: Any) -> list[Float[Tensor, "n length d"]]:
         """Each factor's belief after each token. Under the noisy channel these are marginals."""
@@ -102,18 +105,36 @@ class World(Savable, tag="World"):
         length = check_int("length", length, 1)
         if self.is_independent and len(self.factors) > 1:
             return sum(World((factor,)).optimal_loss(length, seed=seed) for factor in self.factors)
-        if self.vocab_size**length > MAX_ENUMERATED:
-            states = self.sample(8192, length, seed=seed).states
-            entropies = (torch.special.entr(self.predict([s[:, t] for s in states])).sum() for t in range(length))
-            return float(sum(entropies)) / (8192 * length)
-        tokens = torch.zeros(1, 0, dtype=torch.long)
+        return self._mean_over_histories(_entropy, length, seed)
+
+    def factored_gap(self, length: int = 8, *, seed: int = 0) -> float:
+        """The mean KL, in nats, from the optimal prediction to the product of its marginals over the factors.
+
+        No model that predicts its factors separately can get a lower KL on the first `length` tokens. It is 0 for
+        independent factors. Like `optimal_loss`, it is exact where the sequences can be enumerated, and otherwise
+        a mean along 8,192 sequences, which `seed` draws.
+        """
+        length = check_int("length", length, 1)
+        if self.is_independent or len(self.factors) == 1:
+            return 0.0
+        gap = self._mean_over_histories(lambda p: sum(map(_entropy, self.marginals(p))) - _entropy(p), length, seed)
+        return gap if gap > 1e-12 else 0.0
+
+    def _mean_over_histories(self, measure: Callable[[Tensor], Tensor], length: int, seed: int) -> float:
+        """The expected `measure` of the optimal prediction, averaged over the first `length` tokens."""
+        if self.vocab_size ** min(length, 64) > MAX_ENUMERATED:
+            states = [s[:, :-1].flatten(0, 1) for s in self.sample(SAMPLED, length, seed=seed).states]
+            chunks = zip(*(s.split(max(1, 2**20 // self.vocab_size)) for s in states))
+            return sum(float(measure(self.predict(chunk)).sum()) for chunk in chunks) / (SAMPLED * length)
+        tokens, total = torch.zeros(1, 0, dtype=torch.long), 0.0
         for t in range(length):
             states, probs = self.filter(tokens, check=False)
             following = self.predict([state[:, -1] for state in states])
+            total += float(probs.prod(1) @ measure(following))
             if t + 1 < length:
                 rows, ids = (following > IMPOSSIBLE).nonzero().T
                 tokens = torch.cat([tokens[rows], ids[:, None]], 1)
-        return float(torch.special.entr(probs.prod(1, keepdim=True) * following).sum()) / length
+        return total / length
 
     def split(self, tokens: Any) -> list[Int[Tensor, "..."]]:
         """Each factor's subtokens, from one token id, or from a list, array or tensor of them."""
@@ -203,11 +224,15 @@ class World(Savable, tag="World"):
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Sample:
-    """Sequences from a world, without BOS."""
+    """Sequences from a world, without BOS.
+
+    `beliefs` and `hidden_states` are lists with an entry for each factor. Their entry t is after token t.
+    """
 
     tokens: Int[Tensor, "n length"]
     world: World
     _states: list[Tensor] | None = None
+    _emitted: tuple[Tensor, int] | None = None  # The tokens before any noise, and a seed for the hidden states.
 
     @cached_property
     def states(self) -> list[Float[Tensor, "n length+1 d"]]:
@@ -217,6 +242,27 @@ class Sample:
     @cached_property
     def beliefs(self) -> list[Float[Tensor, "n length d"]]:
         return self.world.factor_beliefs([state[:, 1:] for state in self.states])
+
+    @cached_property
+    def hidden_states(self) -> list[Int[Tensor, "n length"] | None]:
+        """The state that each factor is really in after each token; its belief is the distribution of that.
+
+        A factor with negative entries, such as a Bloch walk, has no such states, and gets None.
+        """
+        world = self.world
+        if self._emitted is None:
+            raise ValueError("only a sample that world.sample drew has hidden states.")
+        if world.noise == "mixture" or not any(factor.is_markov for factor in world.factors):
+            raise ValueError(
+                f'{world} has no hidden states. They need a factor with no negative entries, and no "mixture" noise.'
+            )
+        tokens, seed = self._emitted
+        walks, generator = world._walk(world.split(tokens)), seeded(seed, tokens.device)
+        causes = [None, *(walk.subtokens for walk in walks)]
+        return [
+            factor.hidden_path(walk, cause, generator) if factor.is_markov else None
+            for factor, walk, cause in zip(world.factors, walks, causes)
+        ]
 
     def with_bos(self) -> Int[Tensor, "n length+1"]:
         """The tokens as a model reads them."""
@@ -236,3 +282,7 @@ def _ids(noun: str, value: Any, size: int, *, is_token: bool = False) -> Int[Ten
         hint = " That is BOS: leave it out." if is_token and bad == size else ""
         raise ValueError(f"{noun} {bad:,} is outside the vocabulary, 0 to {size - 1:,}.{hint}")
     return ids
+
+
+def _entropy(probs: Float[Tensor, "... vocab"]) -> Float[Tensor, "..."]:
+    return torch.special.entr(probs).sum(-1)
