@@ -1,9 +1,11 @@
 """One of every kind of result."""
 
 import dataclasses
+import json
 
 import pandas as pd
 import torch
+from safetensors import safe_open
 
 import tl_jacobian as tj
 from tests.support import models
@@ -35,12 +37,20 @@ def every_result():
         "history": tj.train_on_world(toy, world, steps=2, probe_at=[0, 2]),
         "report": tj.probe_factors(toy, world, n=8, frozen=1),
         "probe": tj.fit_probe(model, prompts, models.vector(8, 2), at=site),
+        "classifier": tj.fit_probe(model, prompts, ["$a", "b"] * 4, at=site),
         "ablation": tj.ablate_channel(model, channel, prompts, ranks=[1, 3]),
         "tokens": tj.decode_channel(model, channel),
         "overlap": tj.channel_overlap(channel, {"$x_1$": models.vector(2, 16)}),
         "response": tj.steering_response(model, prompts, models.vector(), at=site),
         "edit": tj.smallest_edit(model, prompts[0], [3], 0.1, at=site),
     }
+
+
+def read_raw(path):
+    """A file's description and tensors, without the package."""
+    with safe_open(path, "pt") as file:
+        tensors = {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118
+        return json.loads(file.metadata()["tl_jacobian"]), tensors
 
 
 def same(a, b):

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import re
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from einops import rearrange
@@ -12,6 +14,14 @@ from torch import Tensor
 from tl_jacobian.core.storage import Savable
 
 FREE = -1  # A subtoken that is left for the factor to draw.
+
+
+def current_names(text: str, version: int) -> str:
+    """Text from a file of format `version`, with each process named by the call that makes it today."""
+    if version > 1:
+        return text
+    flipped = r"\b(zero_one_random|even_ones|no_consecutive_ones)\(([\d.e-]+)\)"  # Their p was the chance of a 0.
+    return re.sub(flipped, lambda call: f"{call[1]}({1 - float(call[2]):g})", text)
 
 
 @dataclass(frozen=True)
@@ -24,7 +34,7 @@ class Walk:
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Factor(Savable):
+class Factor(Savable, tag="Factor"):
     """`control[z]` is the variant in use when the previous factor emits z. With no `control` there is one."""
 
     name: str
@@ -33,6 +43,10 @@ class Factor(Savable):
     normaliser: Float[Tensor, " d"]
     control: tuple[int, ...] | None = None
 
+    @classmethod
+    def _migrate(cls, fields: dict[str, Any], version: int) -> dict[str, Any]:
+        return fields | {"name": current_names(fields["name"], version)}
+
     @property
     def vocab_size(self) -> int:
         return self.operators.shape[1]
@@ -40,6 +54,11 @@ class Factor(Savable):
     @property
     def n_states(self) -> int:
         return len(self.start)
+
+    @property
+    def is_markov(self) -> bool:
+        """Whether it is a plain hidden Markov model, with no negative entries."""
+        return all(bool((x >= 0).all()) for x in (self.operators, self.start, self.normaliser))
 
     def by_cause(self, device: torch.device) -> Float[Tensor, "cause token d d"]:
         """The operators for each subtoken of the previous factor, or for all alike."""
@@ -77,3 +96,18 @@ class Factor(Savable):
             # Entries can be negative, so there is no filtering in log space. Each step is normalised instead.
             torch.div(moved, probs[t, :, None], out=beliefs[t + 1])
         return Walk(subtokens.T, beliefs.transpose(0, 1), probs.T)
+
+    def hidden_path(
+        self, walk: Walk, causes: Int[Tensor, "n length"] | None, generator: torch.Generator
+    ) -> Int[Tensor, "n length"]:
+        """Draw the state after each subtoken, from the last one back.
+
+        States and subtokens then have exactly the joint distribution of running the chain forwards.
+        """
+        operators, path = self.by_cause(walk.subtokens.device), torch.empty_like(walk.subtokens)
+        onward = self.normaliser.to(path.device)
+        for t in reversed(range(path.shape[1])):
+            path[:, t] = torch.multinomial(walk.beliefs[:, t + 1] * onward, 1, generator=generator)[:, 0]
+            cause = causes[:, t] if self.control and causes is not None else 0
+            onward = operators.mT[cause, walk.subtokens[:, t], path[:, t]]
+        return path
