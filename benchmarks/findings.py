@@ -11,6 +11,4 @@ def bottleneck(bench):
         runs = [(bench.model, prompts), (twin, prompts), *((bench.model, prompt) for prompt in prompts[:3])]
         stacks = [tj.layer_jacobians(*run, **options) for run in runs]
         trained, untrained, *singles = (round(stack.cumulative().effective_rank(), 1) for stack in stacks)
-        print(f"{context}: product of means {trained}, untrained {untrained}, single prompts {singles}")
-        response = tj.schur_surgery(stacks[0], doses=[0, 2], controls=(), **QUIET)
-        print(response.verdict(), response.to_frame().round(1).to_string(index=False), sep="\n", flush=True)
+        print(f"{context}: product of means {trained}, untrained {untrained}, single prompts {singles}", flush=True)

@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    import pandas as pd
     from matplotlib.axes import Axes
     from matplotlib.figure import Figure
 
@@ -80,3 +81,13 @@ def depth_colours(ax: Axes, layers: range, label: str) -> list[Any]:
     scale = cm.ScalarMappable(colors.Normalize(layers[0] - 0.5, layers[-1] + 0.5), SEQUENTIAL)
     ax.figure.colorbar(scale, ax=ax, label=label, ticks=ticker.MaxNLocator(integer=True))
     return [scale.cmap((layer - layers[0] + 0.5) / len(layers)) for layer in layers]
+
+
+def curve_from_zero(ax: Axes, x: pd.Series | pd.Index, y: pd.Series, label: str) -> Axes:
+    """Add a line, with a legend if it has a label, and keep zero in view."""
+    ax.plot(x, y, marker="o", label=legend_label(label))
+    ax.update_datalim([(min(x), 0)])
+    ax.autoscale_view()
+    if label:
+        legend(ax)
+    return ax

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import pandas as pd
 import torch
@@ -29,18 +29,18 @@ _COLUMNS = {  # Each column's axis label, and whether its scale is logarithmic.
     "self_alignment": ("self-alignment (dotted: chance)", False),
     "complex_fraction": ("share of complex eigenvalues", False),
 }
-_VARIANT_LINES = {"trained": "-", "random": "--", "without_skip": ":"}
+_VARIANTS: dict[str, dict[str, Any]] = {
+    "trained": {"label": "the model", "linestyle": "-", "linewidth": 2.2, "marker": "o"},
+    "random": {"label": "random N (± s.d.)", "linestyle": "--", "linewidth": 1.2},
+    "untrained": {"label": "untrained", "linestyle": "-", "linewidth": 0.9, "marker": "s", "markerfacecolor": "white"},
+    "without_skip": {"label": "without the skip", "linestyle": ":", "linewidth": 1.2},
+}
 
 
 def rank_by_depth(ranks: pd.Series, ax: Axes | None, label: str) -> Axes:
     title = "Product of layer Jacobians, from a block to the end"
     ax = plotting.axes(ax, "first block in the product", "effective rank", title, whole_x=True)
-    ax.plot(ranks.index, ranks, marker="o", label=plotting.legend_label(label))
-    ax.update_datalim([(ranks.index[0], 0)])
-    ax.autoscale_view()
-    if label:
-        plotting.legend(ax)
-    return ax
+    return plotting.curve_from_zero(ax, ranks.index, ranks, label)
 
 
 def profiles(tables: Mapping[str, pd.DataFrame]) -> Figure:
@@ -82,18 +82,17 @@ def cumulative_spectra(spectra: Sequence[Spectrum], layers: range, ax: Axes | No
     return ax
 
 
-def dose_response(table: pd.DataFrame, verdict: str, ax: Axes | None) -> Axes:
-    ax = plotting.axes(ax, "dose c of the non-normal part (1 is the model)", "effective rank of the product", verdict)
+def dose_response(table: pd.DataFrame, verdicts: Sequence[str], ax: Axes | None) -> Axes:
+    ax = plotting.axes(ax, "dose c of the non-normal part N (1 is the model)", "effective rank of the product")
+    ax.set_title("\n".join(verdicts), fontsize=9, multialignment="left")
     for (variant, order), curve in table.sort_values("dose").groupby(["variant", "order"], sort=False):
-        colour = plotting.COLOURS[ORDERS.index(order)]
-        rank, main = curve["effective_rank"], variant == "trained"
-        style = {"linestyle": _VARIANT_LINES[str(variant)], "linewidth": 2.2 if main else 1.1}
-        ax.semilogy(curve["dose"], rank, color=colour, marker="o" if main else "", markersize=4, **style)
+        colour, rank = plotting.COLOURS[ORDERS.index(order)], curve["effective_rank"]
+        ax.semilogy(curve["dose"], rank, color=colour, markersize=4, **_VARIANTS[str(variant)] | {"label": ""})
         ax.fill_between(curve["dose"], rank - curve["spread"], rank + curve["spread"], color=colour, alpha=0.2, lw=0)
     for order in table["order"].unique():
-        ax.plot([], [], color=plotting.COLOURS[ORDERS.index(order)], linestyle="-", lw=2.2, label=f"{order} order")
+        ax.plot([], [], color=plotting.COLOURS[ORDERS.index(order)], linestyle="-", lw=5, label=f"{order} order")
     for variant in table["variant"].unique():
-        ax.plot([], [], color="black", linestyle=_VARIANT_LINES[variant], lw=1.1, label=variant.replace("_", " "))
+        ax.plot([], [], color="black", markersize=4, **_VARIANTS[variant])
     ax.axvline(1, color=plotting.GREY, linewidth=0.6)
-    plotting.legend(ax, loc="upper center", bbox_to_anchor=(0.5, -0.15), ncols=3)
+    plotting.legend(ax, loc="upper left", bbox_to_anchor=(1, 1))
     return ax

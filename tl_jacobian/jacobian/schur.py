@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import Literal
 
 import torch
 from jaxtyping import Complex, Inexact, Int
@@ -12,7 +13,8 @@ from torch import Tensor
 from tl_jacobian.core.checks import check_choice, real_tensor
 from tl_jacobian.jacobian.cumulative import widened
 
-ORDERS = ("unsorted", "descending", "ascending")
+Order = Literal["unsorted", "descending", "ascending"]
+ORDERS: tuple[Order, ...] = ("unsorted", "descending", "ascending")
 # How far QᴴJQ may be from triangular, relative to ‖J‖, before the eigenvectors are distrusted.
 MAX_RESIDUAL = 1e-11
 
@@ -43,11 +45,11 @@ def check_doses(doses: Sequence[float]) -> list[float]:
     return list(dict.fromkeys(values.tolist()))
 
 
-def check_orders(orders: Sequence[str]) -> list[str]:
-    orders = [orders] if isinstance(orders, str) else list(dict.fromkeys(orders))
-    for order in orders or [""]:
-        check_choice("each order", order, ORDERS)
-    return orders
+def check_orders(orders: Sequence[str]) -> list[Order]:
+    names = [orders] if isinstance(orders, str) else list(dict.fromkeys(orders))
+    for name in names or [""]:
+        check_choice("each order", name, ORDERS)
+    return [ORDERS[ORDERS.index(name)] for name in names]
 
 
 def decompose(matrix: Inexact[Tensor, "d d"], orders: Sequence[str]) -> Iterator[SchurForm]:

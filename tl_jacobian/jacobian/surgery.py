@@ -2,148 +2,152 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, Literal
 
 import pandas as pd
 import torch
 from torch import Tensor
 
-from tl_jacobian.core.checks import check_choice, check_fits, check_int
+from tl_jacobian.core.checks import check_choice, check_fits, check_int, seeded
 from tl_jacobian.core.runs import progress_bar
 from tl_jacobian.core.spectrum import gram_spectrum
-from tl_jacobian.core.table import Table
-from tl_jacobian.jacobian import plots, schur
+from tl_jacobian.jacobian import schur
 from tl_jacobian.jacobian.cumulative import rescaled, widened
+from tl_jacobian.jacobian.dose_response import DoseResponse
 from tl_jacobian.jacobian.stack import JacobianStack
 
-if TYPE_CHECKING:
-    from matplotlib.axes import Axes
-
-DOSES = (0.0, 0.25, 0.5, 0.75, 1.0, 1.25, 1.5, 1.75, 2.0)
-CONTROLS = ("random", "without_skip")
-NO_EFFECT = 1e-3  # A relative change in rank below this has no sign.
-
+Control = Literal["random", "without_skip"]
 Key = tuple[str, str, float, int]  # Variant, order, dose and draw.
 
-
-@dataclass(frozen=True, eq=False, repr=False)
-class DoseResponse(Table):
-    """Effective rank by `variant`, `order` and `dose`.
-
-    For the random control it is the mean over draws, and `spread` is their standard deviation.
-    `normal_ranks` gives the rank at dose 0 for each order, and `rank` is the stack's own.
-    """
-
-    rank: float
-    normal_ranks: dict[str, float]
-
-    @property
-    def effects(self) -> dict[str, str]:
-        """For each order, whether the non-normal part "lowers", "raises" or "keeps" the rank."""
-        return {
-            order: "keeps"
-            if abs(normal - self.rank) <= NO_EFFECT * self.rank
-            else ("lowers" if self.rank < normal else "raises")
-            for order, normal in self.normal_ranks.items()
-        }
-
-    @property
-    def orders_agree(self) -> bool:
-        return len(set(self.effects.values())) == 1
-
-    def verdict(self) -> str:
-        if not self.orders_agree:
-            return "The eigenvalue orders DISAGREE on the sign of the effect"
-        effect = f"the non-normal part {next(iter(self.effects.values()))} the rank"
-        if len(self.effects) == 1:
-            return f"In the one order tried, {effect}; other orders may disagree"
-        return f"The eigenvalue orders agree: {effect}"
-
-    def summary(self) -> str:
-        """The verdict, and the numbers behind it."""
-        lines = [
-            f"  {order}: the non-normal part {effect} the effective rank, "
-            f"{self.normal_ranks[order]:.1f} without it and {self.rank:.1f} with it"
-            for order, effect in self.effects.items()
-        ]
-        return "\n".join([f"{self.verdict()}.", *lines])
-
-    def plot(self, ax: Axes | None = None) -> Axes:
-        return plots.dose_response(self.table, self.verdict(), ax)
-
-    def __repr__(self) -> str:
-        return f"DoseResponse({self.provenance.model}. {self.verdict()}.)"
+DOSES = (0.0, 0.25, 0.5, 0.75, 1.0, 1.25, 1.5, 1.75, 2.0)
+ANCHOR_DOSES = (0.0, 1.0)
+CONTROLS: tuple[Control, ...] = ("random", "without_skip")
 
 
 def schur_surgery(
     stack: JacobianStack,
     *,
+    untrained: JacobianStack | None = None,
     doses: Sequence[float] = DOSES,
-    orders: Sequence[str] = schur.ORDERS,
-    controls: Sequence[str] = CONTROLS,
+    orders: Sequence[schur.Order] = schur.ORDERS,
+    controls: Sequence[Control] = CONTROLS,
     draws: int = 3,
     seed: int = 0,
     progress: bool = True,
 ) -> DoseResponse:
-    """The effective rank of the product of the layers J(c) = Q(Λ + cN)Qᴴ, at each dose c.
+    """Test whether the layers' non-normal part N is what narrows the channel.
 
-    The Schur form depends on the order of the eigenvalues, and so can the sign of the effect. "descending"
-    and "ascending" sort by modulus and do not depend on the basis; "unsorted" is LAPACK's order, which does.
+    Each layer becomes J(c) = Q(Λ + cN)Qᴴ, which has the same eigenvalues, and the effective rank of the product
+    is measured at each dose c. The work runs on the device of `stack.matrices`.
 
-    The "random" control replaces N by `draws` Gaussian strictly upper-triangular matrices of its norm.
-    "without_skip" multiplies J(c) − I instead. The work runs on the device of `stack.matrices`.
+    Args:
+        stack: the layer Jacobians, from `layer_jacobians` or `JacobianStack(matrices)`.
+        untrained: the same measurement on `untrained_twin(model)`. Without it, the third leg is "not run".
+        doses: the values of c in the table. The verdict always uses 0 and 1, whether or not they are listed.
+        orders: the orders of the eigenvalues. The Schur form depends on them, and so can the sign of the effect.
+            "descending" and "ascending" sort by modulus and do not depend on the basis. "unsorted" is LAPACK's
+            order, which does.
+        controls: "random" replaces N by Gaussian strictly upper-triangular matrices of its norm, and is the second
+            leg. "without_skip" multiplies J(c) − I instead.
+        draws, seed: how many random controls to draw, and their seed. One draw has no spread, so gives no verdict.
+
+    Returns:
+        A `DoseResponse`, whose `summary()` gives a verdict on each of the three legs of the paper's claim.
+
+    Example:
+        >>> stack, twin = (tj.layer_jacobians(m, prompts) for m in (model, tj.untrained_twin(model)))
+        >>> print(tj.schur_surgery(stack, untrained=twin, doses=[0, 1, 2]).summary())
     """
-    if not isinstance(stack, JacobianStack):
-        raise TypeError(f"stack must be a JacobianStack, but got {type(stack).__name__}. Use JacobianStack(matrices).")
+    _check_stacks(stack, untrained)
     doses, orders = schur.check_doses(doses), schur.check_orders(orders)
-    controls = [controls] if isinstance(controls, str) else list(dict.fromkeys(controls))
-    for control in controls:
+    names = [controls] if isinstance(controls, str) else list(dict.fromkeys(controls))
+    for control in names:
         check_choice("each control", control, CONTROLS)
     draws, seed = check_int("draws", draws, 1), check_int("seed", seed)
-    variants = ["trained", *controls]
-    wanted = [
-        (variant, order, dose, draw)
-        for variant in variants
-        for order in orders
-        for dose in doses
-        for draw in range(draws if variant == "random" else 1)
-    ]
-    ends = [("trained", order, dose, 0) for order in orders for dose in (0.0, 1.0)]
-    keys = list(dict.fromkeys(_canonical(key, orders) for key in wanted + ends))
+    copies = {"trained": 1, **{str(control): draws if control == "random" else 1 for control in names}}
+    n_products = sum(copies.values()) * len(orders) * len({*doses, *ANCHOR_DOSES})
     check_fits(
-        f"surgery with {len(keys)} running products",
-        (len(keys) + 10) * 16 * stack.matrices[0].numel(),
-        "Pass fewer doses=, orders= or controls=.",
+        f"surgery with {n_products:,} running products",
+        (n_products + 10) * (16 * stack.matrices[0].numel() + 1000),
+        "Pass fewer doses=, orders=, controls= or draws=.",
         stack.matrices.device,
     )
+    if untrained is not None:
+        copies["untrained"] = 1
 
-    products: dict[Key, Tensor] = {}
-    ranks: dict[Key, float] = {}
+    def keys_at(some_doses: Sequence[float]) -> list[Key]:
+        return [
+            (variant, order, dose, draw)
+            for variant, count in copies.items()
+            for order in orders
+            for dose in some_doses
+            for draw in range(count)
+        ]
+
+    wanted, anchors = keys_at(doses), [key for key in keys_at(ANCHOR_DOSES) if key[0] != "without_skip"]
+    keys = list(dict.fromkeys(_canonical(key, orders) for key in wanted + anchors))
     with progress_bar((len(stack.matrices) + 1) * len(keys), "Surgery", "product", progress) as bar:
-        generator = torch.Generator().manual_seed(seed)
-        for matrix in stack.matrices:
-            # One set of draws serves every order, so an order's result does not depend on the others.
-            noises = [_noise(matrix, generator) for _ in range(draws if "random" in controls else 0)]
-            for order, form in zip(orders, schur.decompose(matrix, orders)):
-                for key, layer in _operate(matrix, form, noises, [key for key in keys if key[1] == order]):
-                    products[key] = rescaled(layer @ products[key] if key in products else layer.clone())
-                    bar.update()
-        for key in keys:
-            product = widened(products.pop(key))
-            ranks[key] = gram_spectrum(product.mH @ product).effective_rank()
-            bar.update()
+        ranks = _ranks(stack, [key for key in keys if key[0] != "untrained"], seed, bar.update)
+        if untrained is not None:
+            ranks |= _ranks(untrained, [key for key in keys if key[0] == "untrained"], seed, bar.update)
 
-    rows = [(*key[:3], ranks[_canonical(key, orders)]) for key in wanted]
-    by_draw = pd.DataFrame(rows, columns=["variant", "order", "dose", "rank"])
-    grouped = by_draw.groupby(["variant", "order", "dose"], sort=False)["rank"]
+    def tabulate(some: Sequence[Key]) -> pd.DataFrame:
+        rows = [(*key[:3], ranks[_canonical(key, orders)]) for key in some]
+        by_draw = pd.DataFrame(rows, columns=["variant", "order", "dose", "rank"])
+        grouped = by_draw.groupby(["variant", "order", "dose"], sort=False)["rank"]
+        return grouped.agg(effective_rank="mean", spread="std").fillna(0.0).reset_index()
+
     return DoseResponse(
-        grouped.agg(effective_rank="mean", spread="std").fillna(0.0).reset_index(),
+        tabulate(wanted),
         stack.provenance.with_options(draws=draws, seed=seed),
         rank=ranks["trained", orders[0], 1.0, 0],
         normal_ranks={order: ranks["trained", order, 0.0, 0] for order in orders},
+        anchors=tabulate(anchors),
     )
+
+
+def _check_stacks(stack: JacobianStack, untrained: JacobianStack | None) -> None:
+    if not isinstance(stack, JacobianStack):
+        raise TypeError(f"stack must be a JacobianStack, but got {type(stack).__name__}. Use JacobianStack(matrices).")
+    if untrained is None:
+        return
+    remedy = "Pass layer_jacobians(untrained_twin(model), prompts), with the same options as the stack."
+    if not isinstance(untrained, JacobianStack):
+        raise TypeError(f"untrained must be a JacobianStack, but got {type(untrained).__name__}. {remedy}")
+    mine, theirs = ({"shape": tuple(s.matrices.shape)} | _settings(s) for s in (stack, untrained))
+    for name in mine:
+        if mine[name] != theirs.get(name, mine[name]):
+            raise ValueError(f"stack and untrained differ in {name}: {mine[name]} against {theirs[name]}. {remedy}")
+
+
+def _settings(stack: JacobianStack) -> dict[str, Any]:
+    """What the rank depends on besides the weights. A stack of the user's own matrices does not say."""
+    if not stack.n_prompts:
+        return {}
+    measured = {name: stack.provenance.options.get(name) for name in ("context", "position")}
+    return {"first block": stack.start, "number of prompts": stack.n_prompts, **measured}
+
+
+def _ranks(stack: JacobianStack, keys: Sequence[Key], seed: int, tick: Callable[[], Any]) -> dict[Key, float]:
+    """The effective rank of each key's product, from one decomposition of each layer in each order."""
+    orders = list(dict.fromkeys(order for _, order, _, _ in keys))
+    draws = len({draw for variant, _, _, draw in keys if variant == "random"})
+    generator = seeded(seed)
+    products: dict[Key, Tensor] = {}
+    for matrix in stack.matrices:
+        # One set of draws serves every order, so an order's result does not depend on the others.
+        noises = [_noise(matrix, generator) for _ in range(draws)]
+        for order, form in zip(orders, schur.decompose(matrix, orders)):
+            for key, layer in _operate(matrix, form, noises, [key for key in keys if key[1] == order]):
+                products[key] = rescaled(layer @ products[key] if key in products else layer.clone())
+                tick()
+    ranks = {}
+    for key in keys:
+        product = widened(products.pop(key))
+        ranks[key] = gram_spectrum(product.mH @ product).effective_rank()
+        tick()
+    return ranks
 
 
 def _canonical(key: Key, orders: Sequence[str]) -> Key:
