@@ -5,6 +5,7 @@
 # low rank, one history's row is a combination of the others', and its continuation can be generated from them.
 
 # %%
+import pandas as pd
 from common import Demo
 
 import tl_jacobian as tj
@@ -43,8 +44,8 @@ demo.show(trace.plot_step(int(trace.to_frame()["tv_one_step"].argmax())), "toy_d
 # ## GPT-2
 #
 # A real model has no knee, but a power law. With an exponent above ½, the rank needed for a given relative
-# error does not grow with the sample. The histories have one length, because with unequal ones even the
-# untrained model's spectrum is steep.
+# error does not grow with the sample. The exponent moves with the sample and the columns, so it comes with an
+# error. The histories have one length, because GPT-2's learned positions would let length itself show.
 
 # %%
 model = tj.load_model("gpt2")
@@ -53,33 +54,42 @@ futures = [f[:4] for f in tj.sample_from_corpus(model, demo.passages, demo.size(
 trained = tj.logit_matrix(model, histories, futures, prefixes=True)
 untrained = tj.logit_matrix(tj.untrained_twin(model), histories, futures, prefixes=True)
 for name, matrix in (("trained", trained), ("untrained", untrained)):
-    print(f"{name}: exponent {matrix.spectrum.power_law().exponent:.2f}, {matrix}")
+    print(name, matrix, matrix.spectrum, matrix.exponent(), sep="\n  ")
 
 ax = trained.spectrum.plot(label="trained", fit=True)
 demo.show(untrained.spectrum.plot(ax, label="untrained", fit=True), "gpt2_spectrum")
-demo.show(trained.plot(max_futures=8, labels=[model.tokenizer.decode(f) for f in futures]), "gpt2_matrix")
+demo.show(trained.centred().plot(max_futures=8, labels=[model.tokenizer.decode(f) for f in futures]), "gpt2_matrix")
 demo.show(trained.plot_kl(), "gpt2_kl")
 demo.show(trained.plot_persistence(), "gpt2_persistence")
 
 # %% [markdown]
-# Do nonsense futures reveal the same structure among the histories as real ones?
+# Do nonsense futures reveal the same structure among the histories as real ones? Any two matrices share
+# their mean row, so it is removed, and chance is the overlap with the histories shuffled.
 
 # %%
 nonsense_futures = tj.sample_nonsense(model, futures, futures=True)[: demo.size(32, 4)]
-angles = trained.history_angles(tj.logit_matrix(model, histories, nonsense_futures, prefixes=True), 10)
-print(f"Overlap of the top 10: {angles['cosine'].pow(2).mean():.2f}, against {angles['chance'][0]:.2f} by chance")
+nonsense = tj.logit_matrix(model, histories, nonsense_futures, prefixes=True)
+angles = trained.centred().history_angles(nonsense.centred(), demo.size(10, 4))
+print(angles[["overlap", "chance", "chance_spread", "p_value"]].iloc[0].round(3).to_string())
 
 # %% [markdown]
 # ## Generating a continuation without showing the model the prompt
 #
-# The target is used to fit the coefficients. After that, only the references are run.
+# The target is used to fit the coefficients. After that, only the references are run. One sample varies a lot, so
+# compare the methods by their means, and see `python -m benchmarks generation` for twenty targets.
 
 # %%
-target, length = "The doctor examined the patient carefully and said that", demo.size(15, 6)
+targets = [
+    "The doctor examined the patient carefully and said that",
+    "After three days of heavy rain, the river finally",
+    "The committee met on Tuesday to decide whether the",
+    "She had never seen the sea before, and when she",
+][: demo.size(4, 2)]
 for name, references in (("unrelated", histories), ("nonsense", tj.sample_nonsense(model, histories))):
-    generator = tj.fit_linear_generator(model, target, references, futures[: demo.size(32, 8)])
-    trace = generator.trace(model, length)
-    print(f"\nFrom {len(references)} {name} references: {target}[{model.tokenizer.decode(trace.tokens)}]")
-    print("Summed KL:", trace.to_frame()[["kl", "kl_one_step", "kl_short_context"]].sum().round(2).to_dict())
-    demo.show(trace.plot(measure="kl"), f"gpt2_distances_{name}")
-    demo.show(trace.plot_step(1), f"gpt2_distributions_{name}")
+    generators = tj.fit_linear_generators(model, targets, references, futures[: demo.size(32, 4)])
+    traces = [generator.trace(model, demo.size(15, 3), seed=seed) for seed, generator in enumerate(generators)]
+    print(f"\nFrom {len(references)} {name} references: {targets[0]}[{model.tokenizer.decode(traces[0].tokens)}]")
+    sums = pd.DataFrame([trace.to_frame()[["kl", "kl_one_step", "kl_short_context"]].sum() for trace in traces])
+    print("Summed KL over the targets:", sums.agg(["mean", "sem"]).round(2), sep="\n")
+    demo.show(traces[0].plot(measure="kl"), f"gpt2_distances_{name}")
+    demo.show(traces[0].plot_step(1), f"gpt2_distributions_{name}")

@@ -21,7 +21,11 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class PowerLaw:
-    """σᵢ ≈ scale · i^(−exponent), fitted on log-log axes over ranks `first` to `last` inclusive."""
+    """σᵢ ≈ scale · i^(−exponent), fitted on log-log axes over ranks `first` to `last` inclusive.
+
+    `r2` says how straight the line is, and not how well the sample settles the exponent. For a logit matrix,
+    `LogitMatrix.exponent` says that.
+    """
 
     exponent: float
     scale: float
@@ -35,10 +39,12 @@ class Spectrum(Savable):
     """Singular values in descending order, in float64.
 
     A `truncated` spectrum holds only the leading values, and refuses every measure that needs the rest.
+    `mean_share`, where it is known, is the share of Σσ² that the matrix's mean row holds.
     """
 
     values: Float[Tensor, " rank"]
     truncated: bool = False
+    mean_share: float | None = None
 
     def __post_init__(self) -> None:
         values = real_tensor("values", self.values).cpu().double()
@@ -81,7 +87,7 @@ class Spectrum(Savable):
 
     def dims(self, fraction: float = 0.95) -> int:
         """The smallest rank that keeps this fraction of Σσ²."""
-        check_between("fraction", fraction, 0, 1)
+        fraction = check_between("fraction", fraction, 0, 1)
         # Rounding leaves the full sum a little short of 1, and exact ties a little short of each other.
         return int((self._tails() > 1 - fraction + 1e-13).sum())
 
@@ -125,6 +131,7 @@ class Spectrum(Savable):
             label = f"{label} (α = {law.exponent:.2f}, ranks {law.first} to {law.last})".lstrip()
         line.set_label(plotting.legend_label(label))
         if rank is not None:
+            rank = check_int("rank", rank, 0)
             note = f"rank {rank}" + ("" if self.truncated else f" keeps {self.energy(rank):.1%}")
             ax.axvline(rank + 0.5, label=note, **plotting.REFERENCE_LINE)
         if label or rank is not None:
@@ -138,6 +145,8 @@ class Spectrum(Savable):
     def __repr__(self) -> str:
         if self.truncated:
             return f"Spectrum(truncated to the top {len(self.values)} values, largest {self.values[0]:.3g})"
+        if self.mean_share is not None:  # The effective rank would measure little but the mean row.
+            return f"Spectrum({len(self.values)} values, {self.mean_share:.1%} of the energy in the mean row)"
         return f"Spectrum({len(self.values)} values, effective rank {self.effective_rank():.3g})"
 
 

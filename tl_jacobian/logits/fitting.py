@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from tl_jacobian.core.checks import check_between
+from tl_jacobian.core.checks import check_between, check_fits
+from tl_jacobian.core.runs import digest
 from tl_jacobian.host.prompts import Prompts, Tokens, read_prompt, read_prompts
 from tl_jacobian.logits.compute import logit_matrix, read_futures
 from tl_jacobian.logits.generator import LinearGenerator
@@ -39,29 +40,55 @@ def fit_linear_generators(
     references: Prompts,
     futures: Prompts,
     *,
-    columns: int | str = 50,
+    columns: int | Literal["all"] = "all",
     ridge: float | None = None,
     memory: float | None = None,
     progress: bool = True,
 ) -> list[LinearGenerator]:
-    """A generator for each target, with the references run once.
+    """A generator for each target, with the references run once for all of them.
 
-    `ridge` is the penalty as a share of the references' largest squared singular value. By default each
-    target's is chosen on held-out futures. `columns` and `memory` are those of `logit_matrix`.
+    Args:
+        targets: the prompts whose continuations are to be generated.
+        references: the prompts that the model will be shown instead.
+        futures: the continuations to fit on, with all their prefixes.
+        columns: the tokens to fit on, as in `logit_matrix`. The one-step baseline always gets the whole vocabulary:
+            it has one future, and on a few columns it would lose even at the step that it was fitted on.
+        ridge: the penalty, as a share of the references' largest squared singular value. By default each target's
+            is chosen on held-out futures, and the baseline, which has no future to hold out, has none.
+        memory: as in `logit_matrix`.
     """
     source = open_source(model)
     if ridge is not None:
-        check_between("ridge", ridge, 0, math.inf)
-    if columns == "all" and source.readout and source.readout.softcap:
-        raise ValueError('a softcapped model cannot be fitted with columns="all". Pass a count of columns.')
+        ridge = check_between("ridge", ridge, 0, math.inf)
     wanted = read_prompts(source, targets, noun="target")
     known = read_prompts(source, references, noun="reference")
-    ends = read_futures(source, futures, known + wanted, prefixes=True)
-    matrix: LogitMatrix = logit_matrix(model, known + wanted, ends, columns=columns, memory=memory, progress=progress)
+    rows = known + wanted
+    ends = read_futures(source, futures, rows, prefixes=True)
+    check_fits(
+        f"fitting {len(wanted):,} targets on {len(known):,} references",
+        8 * len(rows) * (4 * FOLDS * len(rows) + 3 * len(RIDGES) * len(wanted)),
+        "Pass fewer references or targets.",
+    )
+
+    def build(some: Sequence[Tokens], columns: Any) -> LogitMatrix:
+        return logit_matrix(model, rows, some, columns=columns, memory=memory, progress=progress)
 
     # Each fold shrinks to a few columns with the same inner products, which is all that least squares needs.
-    folds = [row_factor([matrix.entries[:, fold].flatten(1)], len(matrix.entries)) for fold in _folds(ends)]
-    floor = 16 * torch.finfo(matrix.entries.dtype).eps
+    def shrunk(entries: Tensor) -> Tensor:
+        return row_factor([entries.flatten(1)], len(rows))
+
+    whole_vocabulary = isinstance(columns, str)
+    if whole_vocabulary and (source.readout is None or source.readout.softcap):
+        # These have no narrow form of each future's logits, so their folds are built apart.
+        folds = [shrunk(build([ends[index] for index in fold], columns).entries) for fold in _folds(ends)]
+        matrix = build([()], "all")
+        first_step = matrix.entries
+    else:
+        matrix = build(ends, columns)
+        folds = [shrunk(matrix.entries[:, fold]) for fold in _folds(ends)]
+        first_step = matrix.entries[:, ends.index(())] if whole_vocabulary else build([()], "all").entries
+
+    floor = 16 * torch.finfo(source.dtype).eps
     if ridge is None and len(folds) > 1:
         errors = torch.zeros(len(RIDGES), len(wanted), dtype=torch.float64)
         for index, held_out in enumerate(folds):
@@ -72,13 +99,13 @@ def fit_linear_generators(
         ridges = [ridge or 0.0] * len(wanted)
     distinct = sorted(set(ridges))
     extended = _solve(torch.cat(folds, 1), len(known), distinct, floor)
-    one_step = _solve(matrix.entries[:, ends.index(())].double(), len(known), distinct, floor)
+    (one_step,) = _solve(shrunk(first_step), len(known), [ridge or 0.0], floor)
 
-    provenance = matrix.provenance
+    provenance = matrix.provenance.with_options(futures=digest(ends))
     return [
         LinearGenerator(
             extended[distinct.index(chosen), number].clone(),
-            one_step[distinct.index(chosen), number].clone(),
+            one_step[number].clone(),
             target,
             tuple(known),
             provenance.with_options(ridge=chosen),
@@ -97,7 +124,10 @@ def _folds(futures: Sequence[Tokens]) -> list[list[int]]:
 def _solve(
     rows: Float[Tensor, "reference+target column"], n_references: int, ridges: Sequence[float], floor: float
 ) -> Float[Tensor, "ridge target reference"]:
-    """Ridge regression by SVD. Directions below `floor` are rounding, as between duplicates, and are dropped."""
+    """Ridge regression by SVD. Directions below `floor` are rounding, as between duplicates, and are dropped.
+
+    `core.regression` works from a scatter matrix, which would lose half the digits, and it fits an intercept.
+    """
     left, values, right = torch.linalg.svd(rows[:n_references], full_matrices=False)
     penalties = torch.tensor(ridges, dtype=torch.float64)[:, None] * values[0] ** 2
     inverse = torch.where(values > floor * values[0], values / (values**2 + penalties), 0)

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal
 
 import pandas as pd
 import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
-from tl_jacobian.core.checks import check_int
+from tl_jacobian.core.checks import check_int, seeded
 from tl_jacobian.core.divergence import kl_divergence
 from tl_jacobian.core.provenance import Provenance
 from tl_jacobian.core.runs import progress_bar
@@ -40,7 +40,7 @@ class GenerationTrace(Table):
     tokens: Int[Tensor, " step"]
     candidates: pd.DataFrame
 
-    def plot(self, ax: Axes | None = None, *, measure: str = "tv") -> Axes:
+    def plot(self, ax: Axes | None = None, *, measure: Literal["tv", "kl"] = "tv") -> Axes:
         """The distance to the truth at each step: "tv" for total variation, or "kl"."""
         return plots.distances(self.table, measure, ax)
 
@@ -49,12 +49,19 @@ class GenerationTrace(Table):
         step = check_int("step", step, 0, len(self.tokens) - 1)
         return plots.distributions(self.candidates[self.candidates["step"] == step], step, ax)
 
+    def __repr__(self) -> str:
+        fit, one_step, short = self.table[["kl", "kl_one_step", "kl_short_context"]].sum()
+        return (
+            f"GenerationTrace({self.provenance.model}, one sample of {len(self.tokens)} tokens, summed KL {fit:.3g}; "
+            f"one-step fit {one_step:.3g}, five-token context {short:.3g})"
+        )
+
 
 @dataclass(frozen=True, eq=False, repr=False)
 class LinearGenerator(Savable):
     """Next-token logits for the target, as Σ coefficientsᵢ · (the logits after referenceᵢ).
 
-    `one_step_coefficients` are the baseline that is fitted on the empty future alone.
+    `one_step_coefficients` are the baseline that is fitted on the whole vocabulary after the empty future.
     """
 
     coefficients: Float[Tensor, " reference"]
@@ -77,8 +84,9 @@ class LinearGenerator(Savable):
     ) -> Int[Tensor, " step"]:
         """Sample a continuation of the target. The model sees the references and never the target."""
         source = open_source(model)
-        self._check(source, self.references, check_int("n_tokens", n_tokens, 1) - 1)
-        generator = torch.Generator().manual_seed(seed)
+        n_tokens = check_int("n_tokens", n_tokens, 1)
+        self._check(source, self.references, n_tokens - 1)
+        generator = seeded(seed)
         tokens: list[Tensor] = []
         with source.measuring(), progress_bar(n_tokens, "Generating", "token", progress) as bar:
             run = Continuation(source, self.references)
@@ -95,8 +103,9 @@ class LinearGenerator(Savable):
         """Generate as `generate` does, and also run the target, to measure each step. See `compare`."""
         source = open_source(model)
         prompts = (*self.references, self.target)
-        self._check(source, prompts, check_int("n_tokens", n_tokens, 1) - 1)
-        generator = torch.Generator().manual_seed(seed)
+        n_tokens = check_int("n_tokens", n_tokens, 1)
+        self._check(source, prompts, n_tokens - 1)
+        generator = seeded(seed)
         both = torch.stack([self.coefficients, self.one_step_coefficients])
         lead = self.target[:1] if self.target[0] == source.bos else ()
         tokens: list[Tensor] = []

@@ -17,18 +17,21 @@ if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
 
-def heat_map(values: Float[Tensor, "history future column"], labels: Sequence[str] | None, ax: Axes | None) -> Axes:
+def heat_map(
+    values: Float[Tensor, "history future column"], labels: Sequence[str] | None, centred: bool, ax: Axes | None
+) -> Axes:
     _, n_futures, width = values.shape
-    ax = plotting.axes(ax, f"future, with a block of {width} tokens for each", "history", "Extended logit matrix")
+    title = "Extended logit matrix" + (", less its mean row" if centred else "")
+    ax = plotting.axes(ax, f"future, with a block of {width} tokens for each", "history", title)
     limit = float(values.abs().max())
     signed = float(values.min()) < -0.25 * limit
     scale = {"cmap": plotting.DIVERGING, "vmin": -limit, "vmax": limit} if signed else {"cmap": plotting.SEQUENTIAL}
     image = ax.imshow(values.flatten(1).numpy(), aspect="auto", interpolation="nearest", **scale)
     for future in range(1, n_futures):
         ax.axvline(future * width - 0.5, color="black" if signed else "white", linewidth=0.8)
-    names = [plotting.literal(str(name)) for name in (labels or range(n_futures))][:n_futures]
+    names = [plotting.literal(str(name)) for name in (range(n_futures) if labels is None else labels)][:n_futures]
     centres = [(future + 0.5) * width - 0.5 for future in range(len(names))]
-    ax.set_xticks(centres, names, rotation=45 if labels else 0, ha="right" if labels else "center")
+    ax.set_xticks(centres, names, rotation=0 if labels is None else 45, ha="center" if labels is None else "right")
     plotting.colour_bar(ax, image, "centred logit")
     return ax
 
