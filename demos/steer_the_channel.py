@@ -24,7 +24,9 @@ print(funnel, funnel.spectrum, channel, sep="\n")
 # ## What does it say?
 
 # %%
-demo.show(tj.decode_channel(model, funnel.output_subspace(8), top=4).plot(), "tokens")
+decoded = tj.decode_channel(model, funnel.output_subspace(8), top=4)
+print(f"Overlap with the unembedding's top directions: {decoded.unembedding_overlap:.3f}")
+demo.show(decoded.plot(), "tokens")
 
 # %% [markdown]
 # ## Does it matter?
@@ -33,25 +35,39 @@ demo.show(tj.decode_channel(model, funnel.output_subspace(8), top=4).plot(), "to
 # the same size are the controls.
 
 # %%
-ablation = tj.ablate_channel(model, channel, testing, ranks=demo.size([2, 8], [8]), draws=3, max_tokens=32)
-print(ablation.to_frame()[["subspace", "k", "loss_change", "kl", "variance"]].round(4).to_string(index=False))
+options = {"fit_on": fitting, "draws": demo.size(3, 2), "max_tokens": 32}
+columns = ["subspace", "k", "loss_change", "loss_change_error", "kl", "kl_error", "variance"]
+ablation = tj.ablate_channel(model, channel, testing, ranks=demo.size([2, 8], [8]), **options)
+print(ablation.to_frame()[columns].round(4).to_string(index=False))
 demo.show(ablation.plot(), "ablation")
+
+# %% [markdown]
+# ## Is it enough?
+#
+# Now keep only its leading directions, and replace all the rest. The channel is where the output is most sensitive,
+# which need not be where the stream keeps its content.
+
+# %%
+wide = funnel.input_subspace(128)
+kept = tj.ablate_channel(model, wide, testing, ranks=demo.size([8, 128], [128]), keep=True, **options)
+print(kept.to_frame()[columns].round(3).to_string(index=False))
+demo.show(kept.plot(), "kept")
 
 # %% [markdown]
 # Ablation is an ordinary hook list, so any other analysis can run under it. Does the logit rank change?
 
 # %%
-histories = tj.sample_from_corpus(model, demo.passages, demo.size(60, 20), characters=(40, 80))
-futures = [f[:3] for f in tj.sample_from_corpus(model, demo.passages, demo.size(24, 4), futures=True, seed=1)]
+histories = tj.sample_from_corpus(model, demo.passages, demo.size(60, 24), characters=(40, 80))
+futures = [f[:3] for f in tj.sample_from_corpus(model, demo.passages, demo.size(24, 6), futures=True, seed=1)]
 clean = tj.logit_matrix(model, histories, futures, prefixes=True)
-spectra, ax = {"clean": clean.spectrum}, None
+matrices, ax = {"clean": clean}, None
 for name, span in (("channel", channel), ("random", channel.random_like(torch.Generator().manual_seed(0)))):
     with model.hooks(fwd_hooks=tj.ablate(span, positions=range(1, 128))):
         ablated = tj.logit_matrix(model, histories, futures, prefixes=True, columns=clean.token_ids)
-    spectra[f"{name} ablated"] = ablated.spectrum
-for name, spectrum in spectra.items():
-    print(f"{name:>16}: logit power-law exponent {spectrum.power_law().exponent:.3f}")
-    ax = spectrum.plot(ax, label=name, fit=True)
+    matrices[f"{name} ablated"] = ablated
+for name, matrix in matrices.items():
+    print(f"{name:>16}: {matrix.exponent()}")
+    ax = matrix.spectrum.plot(ax, label=name, fit=True)
 demo.show(ax, "logit_rank")
 
 # %% [markdown]

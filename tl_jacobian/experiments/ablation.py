@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal
 
 import pandas as pd
 import torch
@@ -13,7 +14,7 @@ from jaxtyping import Float
 from torch import Tensor
 
 from tl_jacobian.core import plotting
-from tl_jacobian.core.checks import check_choice, check_int
+from tl_jacobian.core.checks import check_choice, check_fits, check_int, seeded
 from tl_jacobian.core.divergence import kl_divergence
 from tl_jacobian.core.moments import Moments
 from tl_jacobian.core.runs import progress_bar
@@ -23,7 +24,7 @@ from tl_jacobian.experiments.edits import Change, EditSite
 from tl_jacobian.host.activations import read_activations
 from tl_jacobian.host.batching import Batcher, real_tokens
 from tl_jacobian.host.model import Host
-from tl_jacobian.host.prompts import Prompts, read_prompts
+from tl_jacobian.host.prompts import Prompts, Tokens, read_prompts
 from tl_jacobian.steering import read_subspace
 
 if TYPE_CHECKING:
@@ -34,13 +35,15 @@ if TYPE_CHECKING:
 class ChannelAblation(Table):
     """For each `subspace` and size `k`: `loss_change` and `kl` in nats a token, and the `variance` share removed.
 
-    The random rows are means over draws, with their standard deviations in the `_spread` columns.
+    `loss_change_error` and `kl_error` are standard errors over the prompts, for this channel. The random rows are
+    means over draws, with their standard deviations in the `_spread` columns, and their errors cover the draws too.
+    An error is NaN where there is only one prompt or one draw to estimate it from.
     """
 
     clean_loss: float
 
-    def plot(self, ax: Axes | None = None, *, measure: str = "kl") -> Axes:
-        """Bars for one `measure`: "kl", "loss_change" or "variance"."""
+    def plot(self, ax: Axes | None = None, *, measure: Literal["kl", "loss_change", "variance"] = "kl") -> Axes:
+        """Bars for one `measure`, with its standard error. The variance has none, and shows the draws' spread."""
         names = {
             "kl": "KL from the clean model (nats)",
             "loss_change": "change in loss (nats)",
@@ -48,16 +51,26 @@ class ChannelAblation(Table):
         }
         check_choice("measure", measure, names)
         title = f"Mean-ablation at {self.provenance.options['at']}"
-        ax = plotting.axes(ax, "dimensions ablated", names[measure], title)
+        ax = plotting.axes(ax, f"dimensions {self._action}", names[measure], title)
         colours = (*plotting.COLOURS[:2], plotting.GREY)
+        whiskers = f"{measure}_error" if f"{measure}_error" in self.table else f"{measure}_spread"
         for number, (name, rows) in enumerate(self.table.groupby("subspace", sort=False)):
             places = torch.arange(len(rows)).numpy() + 0.27 * (number - 1)
-            spread = rows[f"{measure}_spread"] if name == "random" else None
-            bars = ax.bar(places, rows[measure], 0.27, yerr=spread, label=name, color=colours[number])
+            bars = ax.bar(places, rows[measure], 0.27, yerr=rows[whiskers].fillna(0), label=name, color=colours[number])
             ax.bar_label(bars, fmt="%.2g", fontsize=7)
         ax.set_xticks(range(len(rows)), rows["k"])
-        plotting.legend(ax)
+        plotting.legend(ax, loc="upper center", bbox_to_anchor=(0.5, -0.15), ncols=3)
         return ax
+
+    @property
+    def _action(self) -> str:
+        return "kept" if self.provenance.options.get("keep") else "ablated"
+
+    def __repr__(self) -> str:
+        k = self.table["k"].max()
+        rows = self.table[self.table["k"] == k]
+        kls = ", ".join(f"{name} {kl:.2g}" for name, kl in zip(rows["subspace"], rows["kl"]))
+        return f"ChannelAblation({self.provenance.model}, KL with {k} dimensions {self._action}: {kls})"
 
 
 def ablate_channel(
@@ -67,69 +80,123 @@ def ablate_channel(
     *,
     at: str | None = None,
     ranks: Sequence[int] | None = None,
+    keep: bool = False,
+    fit_on: Prompts | None = None,
     draws: int = 5,
     max_tokens: int | None = None,
     seed: int = 0,
     progress: bool = True,
 ) -> ChannelAblation:
-    """Mean-ablate the channel, against the top principal components and random subspaces of the same size.
+    """Mean-ablate the channel, or all but the channel, against principal components and random subspaces.
 
-    `ranks` ablates the channel's leading k directions for each k; by default, all of it. Each prompt's first
-    token is neither edited nor counted: it often has a huge norm, and would be the first principal component.
+    Each prompt's first token is neither edited nor counted: it often has a huge norm, and would be the first
+    principal component.
+
+    Args:
+        channel: a subspace, or a tensor whose rows span one. `at` is its site, if it does not know that.
+        prompts: the text to measure the loss and the KL on.
+        ranks: for each k, use the leading k directions of every subspace. By default, the channel's own size.
+        keep: keep those directions, and mean-ablate the rest. That asks whether they are enough, not just needed.
+        fit_on: the prompts that give the mean and the principal components. By default they are `prompts`, which
+            flatters the components unless there are many more tokens than directions.
+        draws, seed: how many random subspaces to average over, and their seed.
+        max_tokens: keep only this many tokens of each prompt.
+
+    Returns:
+        A `ChannelAblation`, with a row for each subspace and k.
     """
     host = Host(model)
     span, site = read_subspace(channel, at)
-    sizes = sorted({check_int("each rank", k, 1, span.dim) for k in ranks or [span.dim]})
-    draws = check_int("draws", draws, 1)
+    sizes, width = _read_ranks(ranks, span.dim), len(span.basis)
+    draws, generator = check_int("draws", draws, 1), seeded(seed)
     tokens = read_prompts(host, prompts, max_tokens=max_tokens)
+    fitting = tokens if fit_on is None else read_prompts(host, fit_on, max_tokens=max_tokens)
     if max(map(len, tokens)) < 3:
         raise ValueError("the loss after the first token needs a prompt of at least three tokens.")
+    if (n_fitted := sum(len(prompt) - 1 for prompt in fitting)) <= sizes[-1]:
+        raise ValueError(
+            f"{sizes[-1]} principal components need more than {sizes[-1]} tokens, but the prompts have {n_fitted} "
+            "after their first. Pass more prompts, or lower ranks=."
+        )
+    check_fits(
+        f"ablating with {draws:,} random subspaces in {width:,} dimensions",
+        8 * (draws + 2) * (width * (span.dim + sum(sizes)) + 4 * len(sizes) * len(tokens)) + 40 * width**2,
+        "Pass fewer draws= or ranks=.",
+    )
 
     with host.measuring():
-        moments = Moments(len(span.basis))
-        for _, real, activations in read_activations(host, tokens, [site], progress):
+        moments = Moments(width)
+        for _, real, activations in read_activations(host, fitting, [site], progress):
             span.project(activations[site][0, 0])  # Raises if the widths differ.
             moments.add(activations[site][:, 1:][real[:, 1:]])
-        generator = torch.Generator().manual_seed(seed)
-        principal = Subspace(moments.principal_directions(span.dim))
-        named = [("channel", span), ("principal components", principal)]
+        named = [("channel", span), ("principal components", Subspace(moments.principal_directions(span.dim)))]
         named += [("random", span.random_like(generator)) for _ in range(draws)]
         variants = [(name, k, whole.leading(k)) for name, whole in named for k in sizes]
-        changes: list[Change] = [torch.zeros_like, *(partial(_to_mean, part, moments.mean) for _, _, part in variants)]
+        changes = [partial(_to_mean, part, moments.mean, keep) for _, _, part in variants]
+        sums = _sums(EditSite(host, site, width, None, last_only=False), tokens, changes, progress)
 
-        editor = EditSite(host, site, len(span.basis), None, last_only=False)
-        totals = torch.zeros(len(changes), 2, dtype=torch.float64)
-        with progress_bar(len(tokens) * len(changes), "Ablating", "pass", progress) as bar:
-            for rows, batch in Batcher(host, tokens).batches(editor.batch_tokens):
-                batch = batch.to(host.device)
-                real = real_tokens(tokens, rows)
-                for number, logits in enumerate(editor.each(editor.prepare(batch), changes)):
-                    log_probs = logits[:, 1:].log_softmax(-1)
-                    if not number:
-                        clean = log_probs
-                    losses = -log_probs[:, :-1].gather(-1, batch[:, 2:, None].to(logits.device))[..., 0].cpu()
-                    totals[number, 0] += losses[real[:, 2:]].sum(dtype=torch.float64)
-                    totals[number, 1] += kl_divergence(clean, log_probs).cpu()[real[:, 1:]].sum(dtype=torch.float64)
-                    bar.update(len(rows))
-
-    totals /= torch.tensor([sum(max(0, len(prompt) - skipped) for prompt in tokens) for skipped in (2, 1)])
-    (clean_loss, _), *results = totals.tolist()
+    counts = torch.tensor([[max(0, len(prompt) - skipped) for skipped in (2, 1)] for prompt in tokens])
+    clean_loss = float(sums[0, :, 0].sum() / counts[:, 0].sum())
+    effects = sums[1:] - sums[0]
     each = pd.DataFrame(
         [
-            (name, k, loss - clean_loss, kl, _variance_share(part, moments))
-            for (name, k, part), (loss, kl) in zip(variants, results)
+            (name, k, *(effect.sum(0) / counts.sum(0)).tolist(), _variance_removed(part, moments, keep))
+            for (name, k, part), effect in zip(variants, effects)
         ],
         columns=["subspace", "k", "loss_change", "kl", "variance"],
     ).groupby(["subspace", "k"], sort=False)
     table = each.mean().join(each.std().fillna(0.0).add_suffix("_spread")).reset_index()
-    return ChannelAblation(table, host.provenance(len(tokens), at=site, draws=draws, seed=int(seed)), clean_loss)
+    by_draw = effects.unflatten(0, (-1, len(sizes)))
+    over_prompts = _standard_error(torch.cat([by_draw[0], by_draw[1], by_draw[2:].mean(0)]), counts)
+    for measure, errors in zip(("loss_change", "kl"), over_prompts.T.numpy()):
+        over_draws = (each[measure].var() / draws).where(table["subspace"].to_numpy() == "random", 0.0)
+        table[f"{measure}_error"] = (errors**2 + over_draws.to_numpy()) ** 0.5
+    options = {"at": site, "draws": draws, "seed": int(seed), "keep": bool(keep), "held_out": fit_on is not None}
+    return ChannelAblation(table, host.provenance(len(tokens), **options), clean_loss)
 
 
-def _to_mean(span: Subspace, mean: Float[Tensor, " d"], x: Float[Tensor, "batch pos d"]) -> Tensor:
-    change = span.project(mean.to(x) - x)
+def _read_ranks(ranks: Sequence[int] | None, dim: int) -> list[int]:
+    sizes = sorted({check_int("each rank", k, 1, dim) for k in ([] if ranks is None else ranks)})
+    return sizes or [dim]
+
+
+def _sums(
+    editor: EditSite, tokens: Sequence[Tokens], changes: Sequence[Change], progress: bool
+) -> Float[Tensor, "1+change prompt 2"]:
+    """Each prompt's summed loss and KL: first with no change, and then under each."""
+    host, changes = editor.host, [torch.zeros_like, *changes]
+    sums = torch.zeros(len(changes), len(tokens), 2, dtype=torch.float64)
+    with progress_bar(len(tokens) * len(changes), "Ablating", "pass", progress) as bar:
+        for rows, batch in Batcher(host, tokens).batches(editor.batch_tokens):
+            batch = batch.to(host.device)
+            real = real_tokens(tokens, rows)
+            for number, logits in enumerate(editor.each(editor.prepare(batch), changes)):
+                log_probs = logits[:, 1:].log_softmax(-1)
+                if not number:
+                    clean = log_probs
+                losses = -log_probs[:, :-1].gather(-1, batch[:, 2:, None].to(logits.device))[..., 0]
+                sums[number, rows, 0] = losses.cpu().double().where(real[:, 2:], 0).sum(1)
+                sums[number, rows, 1] = kl_divergence(clean, log_probs).cpu().double().where(real[:, 1:], 0).sum(1)
+                bar.update(len(rows))
+    return sums
+
+
+def _standard_error(
+    sums: Float[Tensor, "row prompt measure"], counts: Float[Tensor, "prompt measure"]
+) -> Float[Tensor, "row measure"]:
+    """Of each mean over tokens. A prompt's tokens are related, so the prompts are the independent draws."""
+    residuals = sums - counts * sums.sum(1, keepdim=True) / counts.sum(0)
+    n = (counts > 0).sum(0)
+    return ((residuals.square().sum(1) * n / (n - 1)).sqrt() / counts.sum(0)).where(n > 1, math.nan)
+
+
+def _to_mean(span: Subspace, mean: Float[Tensor, " d"], keep: bool, x: Float[Tensor, "batch pos d"]) -> Tensor:
+    gap = mean.to(x) - x
+    change = gap - span.project(gap) if keep else span.project(gap)
     change[:, 0] = 0
     return change
 
 
-def _variance_share(span: Subspace, moments: Moments) -> float:
-    return float(span.project(moments.scatter).trace() / moments.scatter.trace())
+def _variance_removed(span: Subspace, moments: Moments, keep: bool) -> float:
+    share = float(span.project(moments.scatter).trace() / moments.scatter.trace())
+    return max(0.0, 1 - share) if keep else share

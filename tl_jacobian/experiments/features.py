@@ -7,14 +7,14 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 import pandas as pd
-import torch
 from torch import Tensor
 
 from tl_jacobian.core import plotting
-from tl_jacobian.core.checks import check_int
+from tl_jacobian.core.checks import check_fits, check_int, seeded
 from tl_jacobian.core.provenance import Provenance
 from tl_jacobian.core.subspace import Subspace, as_subspace
 from tl_jacobian.core.table import Table
+from tl_jacobian.core.uncertainty import p_value
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -38,6 +38,13 @@ class ChannelOverlap(Table):
         plotting.legend(ax, loc="upper center", bbox_to_anchor=(0.5, -0.15), ncols=2)
         return ax
 
+    def __repr__(self) -> str:
+        best = self.table.iloc[int((self.table["overlap"] / self.table["chance"]).to_numpy().argmax())]
+        return (
+            f"ChannelOverlap(best of {len(self.table)}: {best['feature'][:40]!r} overlaps by {best['overlap']:.2g}, "
+            f"chance {best['chance']:.2g}, uncorrected p = {best['p_value']:.2g})"
+        )
+
 
 def channel_overlap(
     channel: Subspace | Tensor, features: Mapping[Any, Subspace | Tensor], *, draws: int = 200, seed: int = 0
@@ -46,6 +53,7 @@ def channel_overlap(
     if not isinstance(features, Mapping) or not features:
         raise TypeError("features must map names to subspaces, as in {'colour': subspace}, and not be empty.")
     span, draws = as_subspace(channel), check_int("draws", draws, 2)
+    check_fits(f"a null of {draws:,} draws", 100 * draws * len(features), "Pass fewer draws=.")
     known = {str(name): as_subspace(feature) for name, feature in features.items()}
     table = pd.DataFrame(
         [
@@ -54,9 +62,9 @@ def channel_overlap(
         ],
         columns=["feature", "site", "dims", "overlap", "chance"],
     )
-    generator = torch.Generator().manual_seed(seed)
+    generator = seeded(seed)
     randoms = (span.random_like(generator) for _ in range(draws))
     null = pd.DataFrame([[random.overlap(other) for other in known.values()] for random in randoms])
     table["chance_spread"] = null.std()
-    table["p_value"] = (1 + null.ge(table["overlap"] - 1e-6).sum()) / (1 + draws)
+    table["p_value"] = [p_value(overlap, null[row].tolist(), 1e-6) for row, overlap in enumerate(table["overlap"])]
     return ChannelOverlap(table, Provenance(repr(span), options={"at": span.site, "draws": draws, "seed": int(seed)}))
