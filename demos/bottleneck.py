@@ -47,9 +47,10 @@ demo.show(figure, "two_matrices")
 model = tj.load_model("gpt2")
 prompts = demo.passages[: demo.size(256, 8)]
 options = {"max_tokens": 32, "start": demo.size(0, 9)}
+subjects = {"trained": model, "untrained": tj.untrained_twin(model)}
 stacks = {
     f"{name}, {context}": tj.layer_jacobians(subject, prompts, context=context, **options)
-    for name, subject in (("trained", model), ("untrained", tj.untrained_twin(model)))
+    for name, subject in subjects.items()
     for context in ("full", "isolated")
 }
 for label, stack in stacks.items():
@@ -79,12 +80,32 @@ demo.show(tj.convergence_curve(model, prompts, **options).plot(), "convergence")
 # %% [markdown]
 # ## Surgery: is the non-normal part the cause?
 #
-# Scale each layer's non-normal part by a dose, and keep its eigenvalues. What counts as that part depends on
-# the order of the eigenvalues, so read the verdict before the curves.
+# Scale each layer's non-normal part N by a dose, and keep its eigenvalues. The paper's claim has three legs:
+# removing N widens the channel, a random N widens it further, and an untrained model's curve is flat. What counts
+# as N depends on the order of the eigenvalues, so read the verdicts before the curves.
 
 # %%
-doses = demo.size([0, 0.5, 1, 1.5, 2], [0, 1, 2])
+doses = demo.size([0, 0.5, 1, 1.5, 2], [0, 1])
 for context in demo.size(["full", "isolated"], ["isolated"]):
-    response = tj.schur_surgery(stacks[f"trained, {context}"], doses=doses, draws=2)
+    stack, untrained = stacks[f"trained, {context}"], stacks[f"untrained, {context}"]
+    response = tj.schur_surgery(stack, untrained=untrained, doses=doses, controls=["random"], draws=demo.size(3, 2))
     print(f"\n{context} context. {response.summary()}")
     demo.show(response.plot(), f"surgery_{context}")
+
+# %% [markdown]
+# ## Cross-checks on the activations
+#
+# A regression from a block's input to the final stream takes no derivative. Is its rank also lower once trained?
+# And do the communities of correlated coordinates hold the channel better than random groups of them do?
+
+# %%
+texts, ax = demo.passages[: demo.size(256, 48)], None
+for name, subject in subjects.items():
+    maps = tj.layer_maps(subject, texts, **options)
+    print(maps)
+    ax = maps.plot(ax, label=name)
+demo.show(ax, "layer_maps")
+
+communities = tj.residual_communities(model, texts, stacks["trained, full"], max_tokens=32)
+print(communities.to_frame().round(3).to_string(index=False))
+demo.show(communities.plot(measure="channel_overlap"), "communities")

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
+
 import torch
 from jaxtyping import Float
 from torch import Tensor
@@ -49,3 +51,33 @@ class Moments:
         self.scatter.add_(scatter).addr_(shift, shift, alpha=self.count * count / total)
         self.mean += shift * (count / total)
         self.count = total
+
+
+class PairedMoments:
+    """The moments of [input, target] for several inputs that share one target, whose own are kept only once."""
+
+    def __init__(self, n_inputs: int, width: int) -> None:
+        self._target = Moments(width)
+        self._inputs = [Moments(width) for _ in range(n_inputs)]
+        self._cross = torch.zeros(n_inputs, width, width, dtype=torch.float64)
+
+    def add(self, inputs: Iterable[Float[Tensor, "row width"]], target: Float[Tensor, "row width"]) -> None:
+        if not len(target):
+            return
+        target = target.cpu().double()
+        centred, shift = target - target.mean(0), target.mean(0) - self._target.mean
+        weight = self._target.count * len(target) / (self._target.count + len(target))
+        for moments, cross, rows in zip(self._inputs, self._cross, inputs):
+            rows = rows.cpu().double()
+            mean = rows.mean(0)
+            cross.addmm_((rows - mean).T, centred).addr_(mean - moments.mean, shift, alpha=weight)
+            moments.add(rows)
+        self._target.add(target)
+
+    def joint(self, index: int) -> Moments:
+        """The moments of this input and the target, side by side."""
+        own, cross, target = self._inputs[index], self._cross[index], self._target
+        joint = Moments(2 * len(cross))
+        joint.count, joint.mean = target.count, torch.cat([own.mean, target.mean])
+        joint.scatter = torch.cat([torch.cat([own.scatter, cross], 1), torch.cat([cross.T, target.scatter], 1)])
+        return joint
