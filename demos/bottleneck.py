@@ -86,9 +86,10 @@ demo.show(tj.convergence_curve(model, prompts, **options).plot(), "convergence")
 
 # %%
 doses = demo.size([0, 0.5, 1, 1.5, 2], [0, 1])
+orders = demo.size(["unsorted", "descending", "ascending"], ["descending"])
 for context in demo.size(["full", "isolated"], ["isolated"]):
     stack, untrained = stacks[f"trained, {context}"], stacks[f"untrained, {context}"]
-    response = tj.schur_surgery(stack, untrained=untrained, doses=doses, controls=["random"], draws=demo.size(3, 2))
+    response = tj.schur_surgery(stack, untrained=untrained, doses=doses, orders=orders, controls=["random"])
     print(f"\n{context} context. {response.summary()}")
     demo.show(response.plot(), f"surgery_{context}")
 
@@ -97,11 +98,12 @@ for context in demo.size(["full", "isolated"], ["isolated"]):
 #
 # A regression from a block's input to the final stream takes no derivative. Is its rank also lower once trained?
 # And do the communities of correlated coordinates hold the channel better than random groups of them do?
+# A map needs many more tokens than dimensions, so read its held-out R² before its rank.
 
 # %%
 texts, ax = demo.passages[: demo.size(256, 48)], None
-for name, subject in subjects.items():
-    maps = tj.layer_maps(subject, texts, **options)
+for name in demo.size(["trained", "untrained"], ["trained"]):
+    maps = tj.layer_maps(subjects[name], texts, **options)
     print(maps)
     ax = maps.plot(ax, label=name)
 demo.show(ax, "layer_maps")

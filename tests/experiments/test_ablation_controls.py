@@ -27,7 +27,7 @@ def test_keeping_a_subspace_is_ablating_its_complement(model):
 
 def test_a_planted_channel_that_holds_everything_is_enough(model):
     with model.hooks(fwd_hooks=tj.ablate(BASIS[:, 3:].T, at=SITE)):
-        found = tj.ablate_channel(model, SPAN, PROMPTS, keep=True)
+        found = tj.ablate_channel(model, SPAN, models.prompts(*[8] * 30), keep=True, draws=20)
     table = found.table.set_index("subspace")
     assert table["kl"]["channel"] < 1e-12 < 3 * table["kl_error"]["random"] < table["kl"]["random"]
     assert "3 dimensions kept" in repr(found)

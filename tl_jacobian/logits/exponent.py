@@ -83,23 +83,24 @@ def measure(
         grams[group].addmm_(block, block.T)
     whole = grams.sum(0)
 
-    def fit(gram: Tensor, rows: Tensor, last: int = law.last) -> float:
+    def fit(gram: Tensor, rows: Tensor, first: int = law.first, last: int = law.last) -> float:
         gram = gram[rows][:, rows]
         if centred:
             gram = gram - gram.mean(0) - gram.mean(1, keepdim=True) + gram.mean()
-        return _exponent(gram_spectrum(gram), law.first, last)
+        return _exponent(gram_spectrum(gram), first, last)
 
     variance = jackknife_variance([fit(whole, row_groups != group) for group in range(GROUPS)])
     if n_groups:
         variance += jackknife_variance([fit(whole - gram, row_groups >= 0) for gram in grams[:-1]])
 
     # Beyond half its length a sample's spectrum bends down, so the half sample may have to stop earlier.
-    last = min(law.last, max(law.first + 1, n_histories // 4))
+    last = min(law.last, n_histories // 4)
+    first = law.first if last == law.last else min(law.first, last // 2)
     halves = []
     for _ in range(HALVES):
         rows, ends = (torch.randperm(size, generator=generator) for size in (GROUPS, n_groups))
         for some_rows, some_ends in zip(rows.view(2, -1), ends.view(2, n_groups // 2)):
-            halves.append(fit(grams[some_ends].sum(0) + grams[-1], torch.isin(row_groups, some_rows), last))
+            halves.append(fit(grams[some_ends].sum(0) + grams[-1], torch.isin(row_groups, some_rows), first, last))
     error = math.sqrt(variance)
     return Exponent(
         law.exponent, error, margin(error, n_groups or GROUPS), statistics.fmean(halves), law.first, law.last
