@@ -9,9 +9,11 @@ from tl_jacobian.core.storage import load
 from tl_jacobian.core.subspace import Subspace
 from tl_jacobian.core.text import read_prompts_file, sample_passages
 from tl_jacobian.experiments.ablation import ablate_channel
+from tl_jacobian.experiments.communities import residual_communities
 from tl_jacobian.experiments.decoding import decode_channel
 from tl_jacobian.experiments.features import channel_overlap
 from tl_jacobian.experiments.inverse import smallest_edit
+from tl_jacobian.experiments.maps import layer_maps
 from tl_jacobian.experiments.response import steering_response
 from tl_jacobian.factors.probe import Probe, fit_probe
 from tl_jacobian.factors.report import FactorReport, probe_factors
@@ -63,6 +65,7 @@ __all__ = [
     "fit_linear_generators",
     "fit_probe",
     "layer_jacobians",
+    "layer_maps",
     "load",
     "load_model",
     "load_toy",
@@ -72,6 +75,7 @@ __all__ = [
     "probe_factors",
     "read_prompts_file",
     "record_jacobians",
+    "residual_communities",
     "sample_from_corpus",
     "sample_from_model",
     "sample_nonsense",

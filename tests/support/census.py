@@ -1,6 +1,7 @@
 """A tiny random model of every causal Hugging Face family that the bridge knows."""
 
 import dataclasses
+from unittest import mock
 
 import torch
 import transformers
@@ -22,7 +23,7 @@ SMALL = {
     **dict.fromkeys(("n_group", "topk_group", "n_groups", "mamba_n_groups", "first_k_dense_replace"), 1),
     **dict.fromkeys(("sliding_window", "window_size", "attention_window_size", "attention_chunk_size"), 5),
     **dict.fromkeys(("chunk_size", "mamba_chunk_size"), 4),
-    **{"num_heads": 2, "image_size": 28, "patch_size": 14},
+    **{"depth": 1, "out_hidden_size": WIDTH, "num_heads": 2, "image_size": 28, "patch_size": 14},
     **{"mamba_n_heads": 4, "mamba_d_head": 8, "moe_num_experts": 4},
     **{"num_hidden_layers": LAYERS, "num_attention_heads": 2, "num_key_value_heads": 1},
     **{"max_position_embeddings": 64, "bos_token_id": 1, "eos_token_id": 2, "pad_token_id": 0},
@@ -73,13 +74,25 @@ SPECIAL = {
     "qwen3_5_moe_text": {**_HYBRID, "rope_parameters": _MROPE},
     "qwen3_next": _HYBRID,
     "recurrent_gemma": {"block_types": ["recurrent", "attention"]},
+    **{name: {"rope_parameters": _MROPE} for name in ("qwen3_vl_text", "glm4v_text")},
+    "qwen2_5_vl_text": {"rope_parameters": {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [2, 1, 1]}},
     "youtu": _LATENT,
     "zamba2": {"layers_block_type": ["mamba", "hybrid"], "n_mamba_heads": 2, "use_mamba_kernels": False},
 }
 
 
 # Text models inside a vision-language wrapper. They are run on text alone.
-WITH_VISION = ("llava", "llava_next", "llava_onevision", "mistral3", "idefics3")
+WITH_VISION = (
+    "llava",
+    "llava_next",
+    "llava_onevision",
+    "mistral3",
+    "idefics3",
+    "qwen3_5",
+    "qwen3_vl",
+    "qwen2_5_vl",
+    "glm4v",
+)
 ENCODERS = ("bert",)
 
 
@@ -123,7 +136,9 @@ def hugging_face(family, seed=0, **overrides):
 def bridged(model):
     from transformer_lens.model_bridge.sources import build_bridge_from_module
 
-    return build_bridge_from_module(model, type(model).__name__, hf_config=model.config).eval()
+    # The libraries that some adapters ask for serve images alone.
+    with mock.patch("transformer_lens.model_bridge.ArchitectureAdapter._check_required_libraries"):
+        return build_bridge_from_module(model, type(model).__name__, hf_config=model.config).eval()
 
 
 def build(family, **overrides):

@@ -151,7 +151,7 @@ def _registered(module: nn.Module, path: str, registry: dict[int, Any]) -> Itera
 
 def _is_users(module: nn.Module, key: int, function: Any) -> bool:
     """The libraries hook their own modules. On a hook point, only their permanent hooks are their own."""
-    if isinstance(function, OwnHook):
+    if isinstance(function, OwnHook) or _module_name(_users_callable(function)) == "tl_jacobian.host.skip":
         return False
     if not is_hook_point(module):
         return not _from_library(function)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -12,34 +12,44 @@ from jaxtyping import Int
 from torch import Tensor
 
 from tl_jacobian.core.fallback import agree, attempt, rounding
+from tl_jacobian.host.independence import pass_tolerance
 from tl_jacobian.host.model import Host
 from tl_jacobian.host.sites import site_layer
 from tl_jacobian.host.taps import Tap, replaced
 
-# For each analysis, whether the blocks before a layer may be skipped.
-_SKIPPABLE: WeakKeyDictionary[Host, dict[int, bool]] = WeakKeyDictionary()
+# For each analysis and layer, whether the blocks before it may be skipped, and whether copies may share a pass.
+_FINDINGS: WeakKeyDictionary[Host, dict[int, tuple[bool, bool]]] = WeakKeyDictionary()
 
 
 class Resumable:
     """The bridge's own `start_at_layer` still runs the earlier blocks, so here they are stood in for.
 
-    Nothing is skipped where a later block or a hook needs more from them than the stream. The first batch of an
-    analysis shows whether a block does.
+    Nothing is skipped where a later block or a hook needs more from them than the stream, and `stacks` says whether
+    copies of the batch may share a pass. The first batch of an analysis is the check of both, unless `Batcher` has
+    already stacked it.
     """
 
     def __init__(self, host: Host, tokens: Int[Tensor, "batch pos"], site: str) -> None:
-        self.host, self.tokens = host, tokens
-        self.layer = (site_layer(site) or 0) if host.hooks.portable else 0
-        known = _SKIPPABLE.setdefault(host, {})
-        if self.layer and known.get(self.layer, True):
-            outputs: list[Any] = []
-            with Tap(host.model.blocks[0]).attach(outputs.append), torch.no_grad():
-                self.stream = host.read(tokens, {0: Tap(host.stream(self.layer))})[0]
+        self.host, self.tokens, self.layer, self.stacks = host, tokens, 0, False
+        if not host.hooks.portable:
+            return
+        layer, findings = site_layer(site) or 0, _FINDINGS.setdefault(host, {})
+        taps = {} if layer in findings else {"end": host.unembed_input}
+        outputs: list[Any] = []
+        with ExitStack() as stack, torch.no_grad():
+            if layer and findings.get(layer, (True, True))[0]:
+                taps["stream"] = Tap(host.stream(layer))
+                stack.enter_context(Tap(host.model.blocks[0]).attach(outputs.append))
+            found = host.read(tokens, taps) if taps else {}
+        if "stream" in found:
+            self.layer, self.stream = layer, found["stream"]
             self.n_extras = len(outputs[0]) - 1 if isinstance(outputs[0], tuple | list) else None
-            if self.layer not in known:
-                known[self.layer] = self._skipping_agrees()
-        if not known.get(self.layer):
-            self.layer = 0
+        if layer not in findings:
+            # Passes of one shape agree to the last digit, if the stream is all that matters.
+            skips = self._reproduces(found["end"], 1, rounding(torch.float32)) if layer else False
+            self.layer *= skips
+            findings[layer] = skips, len(tokens) > 1 or self._reproduces(found["end"], 2, pass_tolerance(host.dtype))
+        self.stacks = findings[layer][1]
 
     @contextmanager
     def repeated(self, times: int) -> Iterator[Int[Tensor, "times*batch pos"]]:
@@ -58,11 +68,7 @@ class Resumable:
         with replaced(skipped), Tap(self.host.stream(self.layer)).attach(lambda _: stream.clone()):
             yield
 
-    def _skipping_agrees(self) -> bool:
-        """Both passes have one shape, so they agree to the last digit if the stream is all that matters."""
-        host, row = self.host, self.tokens[:1]
-        with attempt(), torch.no_grad():
-            whole = host.read(row, {"stream": Tap(host.stream(self.layer)), "end": host.unembed_input})
-            with self._skipping(whole["stream"]):
-                return agree(host.read(row, {0: host.unembed_input})[0], whole["end"], rounding(torch.float32))
+    def _reproduces(self, states: Tensor, times: int, tolerance: float) -> bool:
+        with attempt(), torch.no_grad(), self.repeated(times) as tokens:
+            return agree(self.host.read(tokens, {0: self.host.unembed_input})[0][-len(states) :], states, tolerance)
         return False

@@ -17,14 +17,14 @@ from tl_jacobian.core.runs import Run
 from tl_jacobian.core.storage import PathLike
 from tl_jacobian.host.identity import identified
 from tl_jacobian.host.model import Host
-from tl_jacobian.host.prompts import Prompts, Tokens, read_prompts, resolve_position
+from tl_jacobian.host.prompts import Position, Prompts, Tokens, read_prompts, resolve_position
 from tl_jacobian.host.taps import Tap
 from tl_jacobian.jacobian.cumulative import END_TO_END, CumulativeJacobian
 from tl_jacobian.jacobian.groups import Groups, deal
 from tl_jacobian.jacobian.linearise.lineariser import Lineariser
 from tl_jacobian.jacobian.linearise.sweep import Sweep
 from tl_jacobian.jacobian.reduce import MeanProducts, Sums
-from tl_jacobian.jacobian.request import Context, Method, Position, Request
+from tl_jacobian.jacobian.request import Context, Method, Request
 from tl_jacobian.jacobian.stack import JacobianStack
 from tl_jacobian.jacobian.top_k import top_singular
 

@@ -2,15 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal, get_args
 
-from torch import Tensor
-
 from tl_jacobian.core.checks import check_choice
 
-Position = int | Sequence[int] | Tensor
 Context = Literal["full", "isolated"]
 Method = Literal["auto", "closed_form", "autograd"]
 
