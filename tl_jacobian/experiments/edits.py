@@ -27,9 +27,9 @@ class EditSite:
         self._tap, self._last_only = host.tap(site), last_only
         self._readout = Readout(host)
         # The logits are by far the widest activation, and too many at once are slow as well as large.
-        self.batch_tokens = host.batch_tokens(extra_bytes=0 if last_only else 16 * host.d_vocab)
+        self.batch_tokens = host.batch_tokens(extra_bytes=0 if last_only else 16 * host.d_vocab_out)
         if not last_only and host.device.type == "cpu":
-            self.batch_tokens = min(self.batch_tokens, 2**25 // host.d_vocab)
+            self.batch_tokens = min(self.batch_tokens, 2**25 // host.d_vocab_out)
 
     def prepare(self, tokens: Int[Tensor, "batch pos"]) -> Resumable:
         return Resumable(self.host, tokens, self.site)

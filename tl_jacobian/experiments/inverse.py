@@ -91,7 +91,7 @@ def smallest_edit(
         width = host.read(batch, {site: host.tap(site)})[site].shape[-1] if span is None else len(span.basis)
         check_fits(
             f"the derivatives of {len(ids):,} logits",
-            8 * len(ids) * (len(ids) + host.d_vocab + 4 * width),
+            8 * len(ids) * (len(ids) + host.d_vocab_out + 4 * width),
             "Pass fewer tokens.",
         )
         editor = EditSite(host, site, width, chosen, last_only=True)
@@ -167,7 +167,7 @@ def _read_tokens(host: Host, tokens: Any) -> list[int]:
                     f"{token!r} is {len(pieces)} tokens. Pass single tokens, which often start with a space."
                 )
             token = pieces[0]
-        ids.append(check_int("each token", token, 0, host.d_vocab - 1))
+        ids.append(check_int("each token", token, 0, host.d_vocab_out - 1))
     if not ids:
         raise ValueError("tokens is empty. Pass at least one.")
     return ids

@@ -114,8 +114,8 @@ def steering_response(
     selection = read_positions(positions)
     tokens, chosen = read_edited_prompts(host, prompts, selection)
     check_fits(
-        f"the slopes of {len(tokens):,} prompts x {host.d_vocab:,} tokens",
-        len(tokens) * host.d_vocab * host.work_dtype.itemsize,
+        f"the slopes of {len(tokens):,} prompts x {host.d_vocab_out:,} tokens",
+        len(tokens) * host.d_vocab_out * host.work_dtype.itemsize,
         "Pass fewer prompts.",
     )
     with host.measuring():
@@ -127,7 +127,7 @@ def steering_response(
         if not any(sweep):
             raise ValueError("strengths must have at least one value that is not zero.")
         vector = vector.to(host.work_dtype, copy=True)
-        slopes = torch.empty(len(tokens), host.d_vocab, dtype=host.work_dtype)
+        slopes = torch.empty(len(tokens), host.d_vocab_out, dtype=host.work_dtype)
         totals = torch.zeros(len(sweep), 4, dtype=torch.float64)
         with progress_bar(len(tokens), "Steering", "prompt", progress) as bar:
             for positions_here, rows, batch in _batches(host, tokens, chosen, editor.batch_tokens // 2):

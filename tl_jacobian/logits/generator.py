@@ -154,7 +154,7 @@ class LinearGenerator(Savable):
         return pd.DataFrame({name: x.numpy() for name, x in columns.items()}).rename_axis("reference").reset_index()
 
     def _check(self, source: Source, prompts: Sequence[Tokens], n_more: int) -> None:
-        if source.d_vocab != self.provenance.options["vocabulary"]:
+        if source.d_vocab_out != self.provenance.options["vocabulary"]:
             raise ValueError(f"this generator was fitted on {self.provenance.model}, which has another vocabulary.")
         if (length := max(map(len, prompts)) + n_more) > source.n_ctx:
             raise ValueError(
