@@ -80,7 +80,9 @@ def test_every_analysis_sees_what_a_plain_pass_sees(model, change):
         assert list(sample) == [int(model(torch.tensor([[*start, *sample[:n]]]))[0, -1].argmax()) for n in range(4)]
         response = tj.steering_response(model, PROMPTS, V, at="blocks.0.hook_resid_pre", strengths=[1, 2])
         each = [reference.run(model, p, at0=lambda x: x + V)[0][-1] - reference.run(model, p)[0][-1] for p in PROMPTS]
-        assert response.to_frame()["actual"][0] == pytest.approx(torch.stack(each).var(-1, correction=0).mean().sqrt().item())
+        assert response.to_frame()["actual"][0] == pytest.approx(
+            torch.stack(each).var(-1, correction=0).mean().sqrt().item()
+        )
 
 
 def test_an_unknown_hook_sees_one_whole_prompt_and_a_portable_one_sees_batches(model):
@@ -204,3 +206,12 @@ def test_an_attached_autoencoder_is_a_hook(site, width, error_term):
     model.reset_saes()
     with pytest.raises(ValueError, match="hooks"):
         tj.merge([stack, tj.layer_jacobians(model, PROMPTS)])
+
+
+def test_a_position_before_the_start_of_a_prompt_is_an_error_in_analyses_too(model):
+    with model.hooks(fwd_hooks=tj.steer(V, at=SITE, positions=[0, -6])):
+        assert tj.logit_matrix(model, PROMPTS, FUTURES).provenance.hooks
+        with pytest.raises(ValueError, match="position -6"):
+            tj.logit_matrix(model, PROMPTS, [[]])
+        with pytest.raises(ValueError, match="position -6"):
+            tj.layer_jacobians(model, PROMPTS)

@@ -14,7 +14,9 @@ PROMPTS, SITE, PATTERN = models.prompts(6, 5, 3, 20), "blocks.1.hook_resid_pre",
 A, B = models.vector(2, 16)
 RUNS = {
     "layers": lambda model, prompts, **options: tj.layer_jacobians(model, prompts, **options),
-    "logits": lambda model, prompts, **options: tj.logit_matrix(model, prompts, [[], [9, 8]], columns=[1, 2], **options),
+    "logits": lambda model, prompts, **options: tj.logit_matrix(
+        model, prompts, [[], [9, 8]], columns=[1, 2], **options
+    ),
 }
 
 
@@ -32,7 +34,10 @@ PAIRS = {
     "steer and ablate": lambda: (tj.steer(A, at=SITE), tj.ablate(A, at=SITE)),
     "another vector": lambda: (tj.steer(A, at=SITE), tj.steer(A + 1e-6 * B, at=SITE)),
     "another position": lambda: (tj.steer(A, at=SITE, positions=2), tj.steer(A, at=SITE, positions=-1)),
-    "another order": lambda: (tj.steer(A, at=SITE) + tj.ablate(B, at=SITE), tj.ablate(B, at=SITE) + tj.steer(A, at=SITE)),
+    "another order": lambda: (
+        tj.steer(A, at=SITE) + tj.ablate(B, at=SITE),
+        tj.ablate(B, at=SITE) + tj.steer(A, at=SITE),
+    ),
     "unknown vectors": lambda: (at_position(4, A), at_position(4, B)),
     "portable scales": lambda: tuple([(SITE, tj.portable(lambda x, hook, s=s: s * x))] for s in (1.1, 1.2)),
     "autoencoders": lambda: (autoencoder(1), autoencoder(2)),

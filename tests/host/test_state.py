@@ -105,7 +105,9 @@ def test_the_output_vocabulary_may_differ_from_the_inputs(n_outputs):
     assert error(whole.spectrum.values, torch.linalg.svdvals(expected.flatten(1))) < 1e-6
     assert tj.steering_response(model, prompts, models.vector(), at=SITE).slope.shape == (2, n_outputs)
     assert len(tj.decode_channel(model, models.vector(), top=n_outputs).to_frame()) == n_outputs
-    assert tj.smallest_edit(model, prompts[0], [last], 0.1, at=SITE).to_frame()["achieved"][0] == pytest.approx(0.1, rel=1e-3)
+    assert tj.smallest_edit(model, prompts[0], [last], 0.1, at=SITE).to_frame()["achieved"][0] == pytest.approx(
+        0.1, rel=1e-3
+    )
     generator = tj.fit_linear_generator(model, prompts[0], prompts, [[2]])
     assert error(generator.next_logits(model), expected[0, 0]) < 1e-3
     with pytest.raises(ValueError, match="columns has a token id outside"):

@@ -55,7 +55,7 @@ def test_a_broken_closed_form_falls_back_says_why_and_warns_once(part, monkeypat
         stack = tj.layer_jacobians(model, RAGGED)
     assert error(stack.matrices, reference.means(model, RAGGED)[0]) < 1e-5
     assert [warning.category for warning in caught].count(tj.SlowRouteWarning) == 1
-    assert all(": it" in route for route in stack.provenance.routes.values())
+    assert all(route.partition(": ")[2] for route in stack.provenance.routes.values())
 
 
 @pytest.mark.parametrize(("product", "rank"), [("dense", None), ("push", 2)])
@@ -112,7 +112,10 @@ def test_ablating_a_seeded_direction_cannot_blind_the_check(seed, monkeypatch):
 def test_a_block_that_changes_with_the_data_is_guarded_on_every_prompt():
     from tests.support import census
 
-    model, prompts = census.build("olmo", clip_qkv=2.4), [[token % 40 for token in p] for p in models.prompts(*[2] * 30)]
+    model, prompts = (
+        census.build("olmo", clip_qkv=2.4),
+        [[token % 40 for token in p] for p in models.prompts(*[2] * 30)],
+    )
     routes = [tj.layer_jacobians(model, prompt).provenance.route for prompt in prompts]
     assert len(set(routes)) > 1
     prompts.insert(0, prompts[routes.index("closed_form")])  # The one that faces autograd is not clipped.
@@ -123,7 +126,12 @@ def test_a_block_that_changes_with_the_data_is_guarded_on_every_prompt():
 def test_a_block_that_changes_with_the_length_is_guarded_while_recording():
     from tests.support import census
 
-    rope = {"rope_type": "default", "rope_theta": 1e4, "llama_4_scaling_beta": 0.5, "original_max_position_embeddings": 8}
+    rope = {
+        "rope_type": "default",
+        "rope_theta": 1e4,
+        "llama_4_scaling_beta": 0.5,
+        "original_max_position_embeddings": 8,
+    }
     model, prompts = census.build("ministral3", rope_parameters=rope), [[3, 4, 5], list(range(3, 23))]
     with torch.no_grad(), tj.record_jacobians(model) as recorder:
         for prompt in prompts:

@@ -16,7 +16,9 @@ def test_the_error_is_the_jackknife_of_plain_runs(model):
     assert error(stack.matrices, each.mean(0)) < 1e-9
     group_of = torch.randperm(12, generator=torch.Generator().manual_seed(3)) % 4
     without = [each[group_of != group].mean(0).flip(0) for group in range(4)]
-    ranks = torch.tensor([[reference.effective_rank(torch.linalg.multi_dot(list(s[:n]))) for n in (4, 3)] for s in without])
+    ranks = torch.tensor(
+        [[reference.effective_rank(torch.linalg.multi_dot(list(s[:n]))) for n in (4, 3)] for s in without]
+    )
     assert stack.rank_errors()[:2].tolist() == pytest.approx((3 * ranks.var(0, correction=0)).sqrt().tolist(), rel=1e-4)
     halves = [tj.JacobianStack(each[group_of % 2 == half].mean(0)).cumulative(1).input_subspace(3) for half in (0, 1)]
     assert stack.stability(3, start=1) == pytest.approx(halves[0].overlap(halves[1]))
@@ -37,7 +39,10 @@ def test_a_planted_channel_is_stable_and_a_planted_drop_in_rank_exceeds_the_erro
     stretch = tj.portable(lambda x, hook: x + 30 * (x @ direction)[..., None] * direction)
     with model.hooks(fwd_hooks=[("blocks.2.hook_attn_out", stretch), ("blocks.3.hook_resid_post", stretch)]):
         planted = tj.layer_jacobians(model, prompts, groups=8, start=3)
-    assert plain.cumulative_ranks()[3] - planted.cumulative_ranks()[3] > 5 * (plain.rank_errors() + planted.rank_errors())[3]
+    assert (
+        plain.cumulative_ranks()[3] - planted.cumulative_ranks()[3]
+        > 5 * (plain.rank_errors() + planted.rank_errors())[3]
+    )
     assert planted.stability(1) > 0.9
 
 

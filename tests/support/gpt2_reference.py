@@ -1,4 +1,4 @@
-"""The figures that tests/test_gpt2_reference.py pins: python tests/support/gpt2_reference.py
+"""The figures that tests/test_gpt2_reference.py pins: python -m tests.support.gpt2_reference
 
 It uses neither this package nor TransformerLens. GPT-2's block is written out for one token, in float64, checked
 against Hugging Face's hidden states, and differentiated by jacrev. It takes a few minutes.
@@ -61,7 +61,9 @@ if __name__ == "__main__":
                 step = block_for_last_token(block, prefix)
                 if context == "full" and layer < 11:  # The last hidden state is after the final norm.
                     assert torch.allclose(step(streams[layer][-1]), streams[layer + 1][-1], atol=1e-8)
-                means[context][layer] += torch.func.jacrev(step, chunk_size=128)(streams[layer][-1]).numpy() / N_PASSAGES
+                means[context][layer] += (
+                    torch.func.jacrev(step, chunk_size=128)(streams[layer][-1]).numpy() / N_PASSAGES
+                )
     for context, stack in means.items():
         ranks = [effective_rank(stack[start:]) for start in (0, 6, 11)]
         traces = [round(float(stack[layer].trace()), 3) for layer in (0, 6, 11)]

@@ -28,6 +28,7 @@ class Batcher:
         self, host: Host, prompts: Sequence[Tokens], *, stop: int | None = None, needed: Sequence[int] | None = None
     ) -> None:
         self.host, self.prompts, self.stacks, self.pads = host, prompts, False, False
+        host.hooks.check_reach(min(map(len, prompts)))
         if len(prompts) <= FEW_PROMPTS or not host.hooks.portable:
             return
         tap = host.unembed_input if stop is None else Tap(host.stream(stop))

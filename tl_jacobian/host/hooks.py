@@ -43,11 +43,12 @@ class Hook:
     """One of the user's changes to the pass.
 
     It is an entry in a torch `registry`, or without one a module that `stands_in` for a hook point, or a replaced
-    `forward` method. The last three fields are what the callable says about itself:
+    `forward` method. The last four fields are what the callable says about itself:
 
     - `portable`: see that function.
     - `removes`: its derivative, as the subspaces that it projects out of every token.
     - `description`: a value that identifies exactly what it does.
+    - `min_length`: the shortest prompt that has all of its positions.
     """
 
     module: nn.Module
@@ -58,11 +59,26 @@ class Hook:
     portable: bool = False
     removes: tuple[Subspace, ...] | None = None
     description: Any = None
+    min_length: int = 0
 
     @property
     def edits_activation_only(self) -> bool:
         """Whether all that it can do is to change a hook point's activation."""
         return is_hook_point(self.module) and self.registry is self.module._forward_hooks
+
+    @contextmanager
+    def wrapped(self, wrapper: Callable[..., Any]) -> Iterator[None]:
+        """For a while, call `wrapper(function, *args)` in place of this registry entry, keeping its turn."""
+        if self.registry is None or self.key not in self.registry:
+            yield
+            return
+        function = self.registry[self.key]
+        try:
+            self.registry[self.key] = partial(wrapper, function)
+            yield
+        finally:
+            if self.key in self.registry:
+                self.registry[self.key] = function
 
 
 def is_hook_point(module: nn.Module) -> bool:
@@ -105,6 +121,15 @@ class ActiveHooks:
             found.setdefault(hook.module, []).append(hook)
         return found
 
+    def check_reach(self, shortest: int) -> None:
+        """Raise, as the user's own pass would, if a hook counts back past the start of a prompt this short."""
+        for hook in self.all:
+            if hook.min_length > shortest:
+                raise ValueError(
+                    f"position {-hook.min_length} of the hook at {hook.site} is outside the shortest prompt, which "
+                    f"has {shortest:,} tokens. Change positions=, or drop the prompt."
+                )
+
     def none(self) -> ActiveHooks:
         """What is active while these are muted."""
         silent = copy.copy(self)
@@ -132,9 +157,8 @@ class ActiveHooks:
                 if hook.registry is None:
                     plain = (lambda x: x) if hook.stands_in else partial(type(hook.module).forward, hook.module)
                     stack.enter_context(replaced([(hook.module, "forward", plain)]))
-                elif hook.key in hook.registry:
-                    stack.callback(hook.registry.__setitem__, hook.key, hook.registry[hook.key])
-                    hook.registry[hook.key] = lambda *_: None
+                else:
+                    stack.enter_context(hook.wrapped(lambda *_: None))
             yield
 
 
@@ -145,8 +169,10 @@ def _registered(module: nn.Module, path: str, registry: dict[int, Any]) -> Itera
             own = _users_callable(function)
             is_portable = getattr(own, "portable", False) is True
             removes = getattr(own, "removes", None) if is_portable else None
-            description = getattr(own, "description", None) if _module_name(own).startswith("tl_jacobian") else None
-            yield Hook(module, site, registry, key, False, is_portable, removes, description)
+            ours = _module_name(own).startswith("tl_jacobian")
+            description = getattr(own, "description", None) if ours else None
+            min_length = getattr(own, "min_length", 0) if ours else 0
+            yield Hook(module, site, registry, key, False, is_portable, removes, description, min_length)
 
 
 def _is_users(module: nn.Module, key: int, function: Any) -> bool:

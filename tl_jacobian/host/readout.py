@@ -14,6 +14,7 @@ from tl_jacobian.core.fallback import Failed, agree, attempt
 from tl_jacobian.host.identity import short_prompt
 from tl_jacobian.host.model import Host
 from tl_jacobian.host.parts import Norm, measure_affine, measure_norm, value_tolerance
+from tl_jacobian.host.state import ordinary
 from tl_jacobian.host.taps import Edit, Tap, attached
 
 
@@ -46,11 +47,11 @@ class Readout:
 
     @cached_property
     def weight(self) -> Float[Tensor, "vocab d_model"]:
-        return self._unembed.W_U.detach().T
+        return ordinary(self._unembed.W_U.detach()).T
 
     @cached_property
     def bias(self) -> Float[Tensor, " vocab"]:
-        return self._unembed.b_U.detach().to(self.host.work_dtype)
+        return ordinary(self._unembed.b_U.detach()).to(self.host.work_dtype)
 
     @cached_property
     def trial(self) -> Trial:

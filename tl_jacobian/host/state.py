@@ -59,14 +59,20 @@ def frozen(parameters: Iterable[Tensor]) -> Iterator[None]:
 
 
 class OrdinaryTensors(TorchFunctionMode):
-    """Lets tensors that were made under `inference_mode` enter a graph. Each operation gets an alias, not a copy."""
+    """Lets tensors that were made under `inference_mode` enter a graph. They are aliased, not copied."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        args, kwargs = tree_map_only(Tensor, _ordinary, (args, kwargs or {}))
+        try:
+            return func(*args, **(kwargs or {}))
+        except RuntimeError as error:  # Looking through every call's arguments would take longer than most calls.
+            if "Inference tensors" not in str(error):
+                raise
+        args, kwargs = tree_map_only(Tensor, ordinary, (args, kwargs or {}))
         return func(*args, **kwargs)
 
 
-def _ordinary(x: Tensor) -> Tensor:
+def ordinary(x: Tensor) -> Tensor:
+    """x, or an alias of it that is not an inference tensor."""
     if not x.is_inference():
         return x
     alias = torch.empty(0, dtype=x.dtype, device=x.device)

@@ -59,6 +59,8 @@ def logit_matrix(
     source = open_source(model, sites)
     rows = read_prompts(source, histories, noun="history", max_tokens=max_tokens)
     ends = read_futures(source, futures, rows, prefixes)
+    if source.host:
+        source.host.hooks.check_reach(min(map(len, rows)) + min(map(len, ends)))
     wanted = read_columns(columns, len(ends), source.d_vocab_out)
     if wanted is None and source.readout is None:  # Nothing to exploit, so the matrix is built.
         wanted = torch.arange(source.d_vocab_out).expand(len(ends), -1)

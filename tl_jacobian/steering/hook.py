@@ -44,6 +44,11 @@ class EditHook:
             return False
         return self.positions is None or not counts_from_end(self.positions)
 
+    @property
+    def min_length(self) -> int:
+        """The shortest prompt that has all of its negative positions."""
+        return -min(0, *self.positions) if isinstance(self.positions, tuple) and self.positions else 0
+
     @cached_property
     def description(self) -> dict[str, Any] | None:
         """JSON values that identify the edit, alike on every machine. It is None if `values` were not given."""

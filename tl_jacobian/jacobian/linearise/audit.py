@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import torch
@@ -69,6 +70,14 @@ class HookAudit:
 
     def _watch_point(self, module: nn.Module, hooks: list[Hook], stack: ExitStack) -> None:
         before: list[Any] = []
+        readers: set[Hook] = set()
+
+        def call(hook: Hook, function: Callable[..., Any], *args: Any) -> Any:
+            version = getattr(args[-1], "_version", None)
+            result = function(*args)
+            if (result is None or result is args[-1]) and getattr(args[-1], "_version", None) == version:
+                readers.add(hook)
+            return result
 
         def remember(x: Any) -> None:
             on_graph = isinstance(x, Tensor) and x.requires_grad
@@ -76,20 +85,26 @@ class HookAudit:
 
         def compare(y: Any) -> None:
             x, version, edge = before
+            writers = [hook for hook in hooks if hook not in readers]
             before.clear()
+            readers.clear()
             untouched = getattr(y, "_version", None) == version
-            if getattr(x, "_backward_hooks", None):  # A hook has hooked the tensor's gradient.
+            if any(
+                getattr(tensor, "_backward_hooks", None) for tensor in (x, y)
+            ):  # A hook has hooked the tensor's gradient.
                 self._note(hooks, self._effects.opaque)
             if untouched and y is x:
                 return
-            if self._between_blocks() and all(hook.removes is not None for hook in hooks):
-                self._note(hooks)
-                self._effects.removed += [subspace for hook in hooks for subspace in hook.removes or ()]
+            if self._between_blocks() and all(hook.removes is not None for hook in writers):
+                self._note(writers)
+                self._effects.removed += [subspace for hook in writers for subspace in hook.removes or ()]
             elif not _adds_a_constant(y, edge):
-                self._note(hooks, self._effects.nonlinear)
+                self._note(writers, self._effects.nonlinear)
             elif not (untouched and isinstance(y, Tensor) and y.is_set_to(x)):  # The bridge returns views.
-                self._note(hooks)
+                self._note(writers)
 
+        for hook in hooks:
+            stack.enter_context(hook.wrapped(partial(call, hook)))
         stack.enter_context(Tap(module).attach(remember, first=True))
         stack.enter_context(Tap(module).attach(compare))
 
