@@ -123,9 +123,9 @@ class World(Savable, tag="World"):
     def _mean_over_histories(self, measure: Callable[[Tensor], Tensor], length: int, seed: int) -> float:
         """The expected `measure` of the optimal prediction, averaged over the first `length` tokens."""
         if self.vocab_size ** min(length, 64) > MAX_ENUMERATED:
-            states = [s[:, :-1].flatten(0, 1) for s in self.sample(SAMPLED, length, seed=seed).states]
-            chunks = zip(*(s.split(max(1, 2**20 // self.vocab_size)) for s in states))
-            return sum(float(measure(self.predict(chunk)).sum()) for chunk in chunks) / (SAMPLED * length)
+            chunks = self.sample(SAMPLED, length, seed=seed).tokens.split(max(1, 2**21 // (length * self.vocab_size)))
+            predictions = (self.predict([s[:, :-1] for s in self.filter(chunk)[0]]) for chunk in chunks)
+            return sum(float(measure(probs).sum()) for probs in predictions) / (SAMPLED * length)
         tokens, total = torch.zeros(1, 0, dtype=torch.long), 0.0
         for t in range(length):
             states, probs = self.filter(tokens, check=False)
