@@ -46,7 +46,7 @@ def test_the_command_reports_writes_and_overwrites_only_when_asked(command, mode
     assert torch.equal(tj.load(folder / "stack.safetensors").matrices, stack.matrices)
     ranks = [stack.cumulative().effective_rank(), *(tj.cumulative_jacobian(model, p).effective_rank() for p in PROMPTS)]
     assert " ".join(["0", *(f"{rank:.1f}" for rank in ranks)]) in " ".join(printed.split())
-    assert all(words in printed for words in ("product of means", "end-to-end derivative", "eigenvalue orders"))
+    assert all(words in printed for words in ("product of means", "end-to-end derivative", "three legs"))
 
     before = {path: path.read_bytes() for path in folder.iterdir()}
     assert "--overwrite" in command("tiny", "--position", "0")

@@ -17,13 +17,14 @@ PROMPTS = models.prompts(*[3, 6, 4] * 100)
 def planted(world, directions, shuffle=False):
     """A toy whose last stream is the true beliefs, written along `directions`."""
     model, seen = tj.toy_transformer(world, n_layers=2, d_model=12), []
-    model.embed.register_forward_pre_hook(lambda module, args: seen.append(args[0][:, 1:]))
+    others = world.sample(9999, 7, seed=99).tokens
+    model.embed.register_forward_pre_hook(tj.portable(lambda module, args: seen.append(args[0][:, 1:])))
 
     def write(x, hook):
-        tokens = seen[-1].roll(1, 0) if shuffle else seen[-1]
+        tokens = others[[hash(tuple(row)) % len(others) for row in seen[-1].tolist()]] if shuffle else seen[-1]
         return torch.cat([x[:, :1], (torch.cat(world.beliefs(tokens), -1) @ directions + 5).float()], 1)
 
-    model.add_hook(SITE, write)
+    model.add_hook(SITE, tj.portable(write))
     return model
 
 
