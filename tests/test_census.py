@@ -90,9 +90,47 @@ def steering(model):
     assert response.to_frame()["actual"][0] == pytest.approx((expected - clean).std(correction=0).item(), rel=1e-3)
 
 
+def operators(model):
+    prompts = PROMPTS[1:3]
+    for options in ({"source": "all"}, {"to": "logits", "start": 1}):
+        found = tj.prompt_jacobians(model, prompts, memory=1e-6, **options)
+        expected = torch.stack([reference.derivative(model, prompt, **options) for prompt in prompts])
+        u, v = (models.vector(size).float() for size in expected.shape[1:])
+        assert max(error(found @ v, expected @ v), error(u @ found, u @ expected)) < TOLERANCE
+    assert found[0].ranks().to_frame()["effective_rank"][0] == pytest.approx(
+        reference.effective_rank(expected[0]), rel=1e-3
+    )
+
+
+def freezing(model):
+    """Frozen, the closed form and autograd must agree, and attention and MLPs without biases must be linear."""
+    for name, parameter in model.named_parameters():
+        if "bias" in name:
+            parameter.data.zero_()
+    prompt, everything = PROMPTS[2], ("norms", "patterns", "gates")
+    route = tj.layer_jacobians(model, prompt, freeze=everything).provenance.route
+    assert route == tj.layer_jacobians(model, prompt).provenance.route
+    with torch.no_grad():
+        _, streams = reference.run(model, prompt)
+    found = tj.prompt_jacobians(model, [prompt] * 4, source=range(4), freeze=everything)
+    rebuilt = (found @ streams[0][0].flatten(1)[..., None]).sum(0)[:, 0]
+    return "linear" if error(rebuilt, streams[2][0, -1].flatten()) < TOLERANCE else "partly"
+
+
+def parts(model):
+    table = tj.attribute_rank(model, PROMPTS[2], start=1).to_frame()
+    for part, rank in zip(table["part"], table["effective_rank"]):
+        site = f"blocks.1.hook_{'attn' if part == 'attention' else 'mlp'}_out"
+        with model.hooks(fwd_hooks=[(site, lambda x, hook: x.detach())]):
+            assert rank == pytest.approx(reference.effective_rank(reference.derivative(model, PROMPTS[2], 1)), rel=1e-3)
+
+
+CHECKS = (jacobians, logits, inner_logits, decoding, steering, operators, parts, freezing)
+
+
 def row(family):
     model = census.build(family)
-    cells = [outcome(check, model) for check in (jacobians, logits, inner_logits, decoding, steering)]
+    cells = [outcome(check, model) for check in CHECKS]
     return "| " + " | ".join([f"`{family}`", *cells]) + " |"
 
 

@@ -1,7 +1,5 @@
 """Real models, with real tokenizers."""
 
-import os
-
 import pytest
 import torch
 
@@ -29,23 +27,6 @@ def test_both_routes_match_plain_autograd(pretrained, name):
         general = tj.layer_jacobians(model, texts[0], method="autograd", start=layer, stop=layer + 1)
         assert error(closed.matrices[layer, rows], each.mean(0)) < 1e-5
         assert error(general.matrices[0, rows], each[0]) < 1e-5
-
-
-@pytest.mark.skipif("TL_JACOBIAN_PROSE" not in os.environ, reason="needs the reference prose; see docs/jacobians.md")
-@pytest.mark.parametrize(
-    ("context", "ranks", "surgery"),
-    [  # From an independent float64 implementation: ranks from blocks 0, 6 and 11; doses 0 and 2 in each order.
-        ("full", [76.479, 404.973, 536.507], [128.865, 45.136, 198.774, 14.17]),
-        ("isolated", [46.334, 164.892, 83.547], [4.095, 2.615, 99.354, 4.743]),
-    ],
-)
-def test_gpt2_reproduces_the_reference_figures(gpt2, context, ranks, surgery):
-    prose = tj.read_prompts_file(os.environ["TL_JACOBIAN_PROSE"])[:64]
-    stack = tj.layer_jacobians(gpt2, prose, max_tokens=32, context=context)
-    assert stack.cumulative_ranks()[[0, 6, 11]].tolist() == pytest.approx(ranks, rel=0.01)
-    response = tj.schur_surgery(stack, doses=[0, 2], orders=["descending", "ascending"], controls=())
-    assert response.to_frame()["effective_rank"].tolist() == pytest.approx(surgery, rel=0.01)
-    assert response.orders_agree == (context == "full")
 
 
 def test_a_string_gets_the_hosts_tokens_and_is_never_cut_silently(gpt2):

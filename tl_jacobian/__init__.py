@@ -23,9 +23,12 @@ from tl_jacobian.factors.training import train_on_world
 from tl_jacobian.host.hooks import portable
 from tl_jacobian.host.loading import load_model
 from tl_jacobian.host.twin import untrained_twin
-from tl_jacobian.jacobian.api import cumulative_jacobian, layer_jacobians
+from tl_jacobian.jacobian.api import cumulative_jacobian, layer_jacobians, prompt_jacobians
 from tl_jacobian.jacobian.compare import compare_stacks, convergence_curve
 from tl_jacobian.jacobian.cumulative import CumulativeJacobian
+from tl_jacobian.jacobian.parts import RankAttribution, attribute_rank
+from tl_jacobian.jacobian.per_prompt import PromptJacobians
+from tl_jacobian.jacobian.prompt_ranks import PromptRanks
 from tl_jacobian.jacobian.recorder import record_jacobians
 from tl_jacobian.jacobian.stack import JacobianStack
 from tl_jacobian.jacobian.surgery import DoseResponse, schur_surgery
@@ -47,13 +50,17 @@ __all__ = [
     "LogitMatrix",
     "LowRankToy",
     "Probe",
+    "PromptJacobians",
+    "PromptRanks",
     "Provenance",
+    "RankAttribution",
     "SlowRouteWarning",
     "Spectrum",
     "Subspace",
     "World",
     "ablate",
     "ablate_channel",
+    "attribute_rank",
     "channel_overlap",
     "clamp",
     "compare_stacks",
@@ -73,6 +80,7 @@ __all__ = [
     "merge",
     "portable",
     "probe_factors",
+    "prompt_jacobians",
     "read_prompts_file",
     "record_jacobians",
     "residual_communities",

@@ -17,7 +17,12 @@ bridge_only = pytest.mark.skipif(not models.BRIDGE, reason="only the bridge has 
 
 def changed(owner, name, change):
     """A breakage: `change` is applied to what the function returns."""
-    return lambda patch: patch.setattr(owner, name, lambda *a, real=getattr(owner, name), **k: change(real(*a, **k)))
+
+    def apply(patch):
+        real = getattr(owner, name)
+        patch.setattr(owner, name, lambda *args, **kwargs: change(real(*args, **kwargs)))
+
+    return apply
 
 
 def unrotated_pull(patch):
@@ -63,7 +68,7 @@ def test_matrices_and_forward_products_are_checked_too(model, product, rank, mon
     expected = torch.linalg.svdvals(reference.means(model, RAGGED)[1])[:2]
     changed(algebra.BlockMap, product, lambda x: 1.01 * x)(monkeypatch)
     assert error(tj.cumulative_jacobian(model, RAGGED, rank=rank).spectrum.values[:2], expected) < 1e-4
-    with pytest.raises(ValueError, match="fails? (its|their) check"):
+    with pytest.raises(ValueError, match=r"fails? (its|their) check"):
         tj.cumulative_jacobian(model, RAGGED, rank=rank, method="closed_form")
 
 

@@ -102,3 +102,19 @@ def logit_matrix(model, histories, futures):
         rows = [[model(torch.tensor([[*h, *f]]))[0, -1] for f in futures] for h in histories]
     logits = torch.stack([torch.stack(row) for row in rows])
     return logits - logits.mean(-1, keepdim=True)
+
+
+def derivative(model, prompt, start=0, stop=None, position=-1, source=None, to="stream"):
+    """∂output[position] / ∂h_start[source] for one prompt, by a plain backward pass for each row."""
+    nudges = []
+
+    def nudge(x):
+        nudges.append(torch.zeros_like(x, requires_grad=True))
+        return x + nudges[0]
+
+    logits, streams = run(model, prompt, **{f"at{start}": nudge})
+    output = streams[stop or model.cfg.n_layers][0, position].flatten()
+    if to == "logits":
+        output = logits[position] - logits[position].mean()
+    rows = torch.stack([torch.autograd.grad(y, nudges, retain_graph=True)[0][0].flatten(1) for y in output])
+    return rows.sum(1) if source == "all" else rows[:, position if source is None else source]

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -14,14 +14,19 @@ from tl_jacobian.core.fallback import attempt
 
 def pull_back(output: Tensor, source: Tensor | GradientEdge, cotangents: Tensor) -> Tensor:
     """cᵀ·∂output/∂source for each c along the first axis. The graph is kept."""
+    return pull_back_each(output, [source], cotangents)[0]
 
-    def one(cotangent: Tensor) -> Tensor:
-        return torch.autograd.grad(output, [source], cotangent, retain_graph=True)[0]  # type: ignore[arg-type]
+
+def pull_back_each(output: Tensor, sources: Sequence[Tensor | GradientEdge], cotangents: Tensor) -> tuple[Tensor, ...]:
+    """`pull_back` to several sources, in one backward pass."""
+
+    def one(cotangent: Tensor) -> tuple[Tensor, ...]:
+        return torch.autograd.grad(output, sources, cotangent, retain_graph=True)  # type: ignore[arg-type]
 
     if len(cotangents) > 1:
         with attempt():  # Not every operation or backward hook can be vectorised.
             return torch.vmap(one)(cotangents)
-    return torch.stack([one(cotangent) for cotangent in cotangents])
+    return tuple(map(torch.stack, zip(*map(one, cotangents))))
 
 
 def push_forward(output: Tensor, source: Tensor | GradientEdge) -> Callable[[Tensor], Tensor]:
@@ -32,7 +37,7 @@ def push_forward(output: Tensor, source: Tensor | GradientEdge) -> Callable[[Ten
     with torch.enable_grad():
         cotangent = torch.zeros_like(output, requires_grad=True)
         (gradient,) = torch.autograd.grad(output, [source], cotangent, create_graph=True)  # type: ignore[arg-type]
-    return lambda tangents: pull_back(gradient, cotangent, tangents)
+    return lambda tangents: pull_back(gradient, cotangent, tangents.to(gradient))
 
 
 def ancestors(output: Tensor, stop_at: Callable[[Any], bool] = lambda node: False) -> Iterator[Any]:

@@ -136,14 +136,17 @@ class ActiveHooks:
         silent.all = []
         return silent
 
-    def check_unchanged(self) -> None:
-        """Raise if hooks have come or gone since they were found."""
+    def are_unchanged(self) -> bool:
+        """Whether no hook has come or gone since they were found."""
         keys = set()
         for module, _, registry in self._places:
             for key, function in tuple(registry.items()) if registry else ():
                 if key in self._keys or _is_users(module, key, function):
                     keys.add(key)
-        if keys != self._keys:
+        return keys == self._keys
+
+    def check_unchanged(self) -> None:
+        if not self.are_unchanged():
             raise ValueError(
                 "the model's hooks changed in the middle of an analysis. If another thread uses this model, let it "
                 "wait, or give it a copy."

@@ -43,7 +43,7 @@ class Readout:
         self._unembed = host.model.unembed
         self.tap = host.unembed_input
         self.softcap = max(0.0, host.cfg.output_logits_soft_cap or 0.0)
-        self._scale = host.model.adapter.output_logits_scale() if host.is_bridge else 1.0
+        self.scale = host.model.adapter.output_logits_scale() if host.is_bridge else 1.0
 
     @cached_property
     def weight(self) -> Float[Tensor, "vocab d_model"]:
@@ -124,15 +124,15 @@ class Readout:
         return stream if norm is None else norm.output(norm.linearise(stream.to(norm.gain))[1])
 
     def logits(self, states: Float[Tensor, "... d_model"]) -> Float[Tensor, "... vocab"]:
-        logits = torch.nn.functional.linear(states.to(self.bias), self._wide_weight, self.bias)
-        if self._scale != 1:
-            logits *= self._scale
+        logits = torch.nn.functional.linear(states.to(self.bias), self.wide_weight, self.bias)
+        if self.scale != 1:
+            logits *= self.scale
         return self.softcap * logits.div_(self.softcap).tanh_() if self.softcap else logits
 
     def centred_rows(self, tokens: Int[Tensor, "..."] | slice) -> Float[Tensor, "... d_model+1"]:
         """For each token, the weights and then the bias of its logit less the mean logit, with no softcap."""
         rows = torch.cat([self.weight[tokens].to(self.bias), self.bias[tokens][..., None]], -1)
-        return rows.sub_(self._mean_row).mul_(self._scale)
+        return rows.sub_(self._mean_row).mul_(self.scale)
 
     def centred_blocks(self) -> Iterator[Float[Tensor, "token d_model+1"]]:
         """`centred_rows` for the whole vocabulary, a little at a time."""
@@ -146,9 +146,15 @@ class Readout:
         return gram
 
     @cached_property
-    def _wide_weight(self) -> Float[Tensor, "vocab d_model"]:
+    def wide_weight(self) -> Float[Tensor, "vocab d_model"]:
         return self.weight.to(self.bias)
 
     @cached_property
     def _mean_row(self) -> Float[Tensor, " d_model+1"]:
         return torch.cat([self.weight.mean(0, dtype=self.bias.dtype), self.bias.mean()[None]])
+
+
+def gram_root(gram: Float[Tensor, "... d d"]) -> Float[Tensor, "... d d"]:
+    """The symmetric root, which is unique, so that separate runs can be merged."""
+    values, vectors = torch.linalg.eigh(gram)
+    return (vectors * values.clamp(min=0).sqrt()[..., None, :]) @ vectors.mT

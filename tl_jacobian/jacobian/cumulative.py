@@ -18,6 +18,7 @@ from tl_jacobian.core.spectrum import Spectrum
 from tl_jacobian.core.storage import Savable
 from tl_jacobian.core.subspace import Subspace
 from tl_jacobian.host.sites import resid_site
+from tl_jacobian.jacobian.request import ADDED_OPTIONS
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -28,12 +29,13 @@ UNCHAINED_PRODUCT = f"{PRODUCT} (not a derivative: something, such as shared key
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class CumulativeJacobian(Savable):
+class CumulativeJacobian(Savable, added_options=ADDED_OPTIONS):
     """A map from the stream that block `start` reads to the stream that block `stop − 1` writes.
 
     `kind` says which object it is, because a product of means and a mean of products can differ tenfold
     in rank. `depth` is the model's number of blocks. If only the top singular values were computed,
-    `kept` holds their output directions, and `matrix` is the approximation of that rank.
+    `kept` holds their output directions, and `matrix` is the approximation of that rank. A map to the logits has a
+    row for each token, and may have a square `compact` matrix with the same singular values and input directions.
     """
 
     matrix: Inexact[Tensor, "d_out d_in"]
@@ -43,6 +45,7 @@ class CumulativeJacobian(Savable):
     depth: int | None
     provenance: Provenance
     kept: Float[Tensor, "d_out rank"] | None = None
+    compact: Float[Tensor, "d_in d_in"] | None = None
 
     @property
     def n_prompts(self) -> int:
@@ -51,8 +54,10 @@ class CumulativeJacobian(Savable):
     @cached_property
     def spectrum(self) -> Spectrum:
         if self.kept is None:
-            return Spectrum(torch.linalg.svdvals(self.matrix))
-        return Spectrum(self._svd[1], truncated=self.kept.shape[1] < len(self.matrix))
+            return Spectrum(
+                torch.linalg.svdvals(self.matrix if self.compact is None else self.compact)[: min(self.matrix.shape)]
+            )
+        return Spectrum(self._svd[1], truncated=self.kept.shape[1] < min(self.matrix.shape))
 
     def effective_rank(self) -> float:
         return self.spectrum.effective_rank()
@@ -62,8 +67,12 @@ class CumulativeJacobian(Savable):
         return self._subspace(self._svd[2].mH, k, self.start)
 
     def output_subspace(self, k: int) -> Subspace:
-        """The k directions at the end that those become, with matching signs."""
-        return self._subspace(self._svd[0], k, self.stop)
+        """The k directions at the end that those become, with matching signs. At the logits they have no site."""
+        outputs = self._svd[0]
+        if self.provenance.options.get("to") != "logits":
+            return self._subspace(outputs, k, self.stop)
+        k = check_int("k", k, 1, outputs.shape[1])
+        return Subspace(outputs[:, :k] if self.compact is None else self.matrix @ self._svd[2][:k].T)
 
     def to_frame(self) -> pd.DataFrame:
         return self.spectrum.to_frame()
@@ -74,7 +83,7 @@ class CumulativeJacobian(Savable):
     @cached_property
     def _svd(self) -> tuple[Tensor, Tensor, Tensor]:
         if self.kept is None:
-            return tuple(torch.linalg.svd(self.matrix))
+            return tuple(torch.linalg.svd(self.matrix if self.compact is None else self.compact, full_matrices=False))
         mixing, values, inputs = torch.linalg.svd(self.kept.T @ self.matrix, full_matrices=False)
         return self.kept @ mixing, values, inputs
 
@@ -89,14 +98,36 @@ class CumulativeJacobian(Savable):
             raise ValueError(
                 "only whole end-to-end derivatives can be averaged. For a product of means, merge the stacks."
             )
-        return {"matrix": weighted_mean([(part.matrix, part.n_prompts) for part in parts])}
+        names = ["matrix"] if self.compact is None else ["matrix", "compact"]
+        return {name: weighted_mean([(getattr(part, name), part.n_prompts) for part in parts]) for name in names}
 
     def __repr__(self) -> str:
-        context = ", isolated" if self.provenance.options.get("context") == "isolated" else ""
+        context = describe_options(self.provenance)
         truncated = "" if self.kept is None else f", top {self.kept.shape[1]} only"
         return (
             f"CumulativeJacobian({self.provenance.model}, blocks {self.start} to {self.stop - 1}, "
             f"{self.kind}, {self.n_prompts} prompts{context}{truncated})"
+        )
+
+
+def describe_options(provenance: Provenance) -> str:
+    """The options that make a Jacobian other than the usual one, each after a comma."""
+    options, source = provenance.options, provenance.options.get("source")
+    notes = {
+        "isolated": options.get("context") == "isolated",
+        {"all": "from all tokens", "per prompt": "from chosen tokens"}.get(str(source), f"from token {source}"): source
+        is not None,
+        "to the logits": options.get("to") == "logits",
+        f"frozen {' and '.join(options.get('freeze', ()))}": options.get("freeze"),
+    }
+    return "".join(f", {note}" for note, applies in notes.items() if applies)
+
+
+def check_not_carried(carried: Sequence[int], layers: range) -> None:
+    if bypassed := [layer for layer in carried if layer in layers[1:]]:
+        raise ValueError(
+            f"a hook carries a tensor into block {bypassed[0]} from an earlier block, and a product of layers "
+            "leaves that path out. Use cumulative_jacobian, which includes it."
         )
 
 

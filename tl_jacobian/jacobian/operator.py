@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -12,6 +12,7 @@ from torch import Tensor
 
 Vectors = Float[Tensor, "prompt vector width"]
 Matrices = Float[Tensor, "prompt d_out d_in"]
+Rows = slice | list[int]
 
 # Bytes for the matrices of the prompts that are multiplied out together. More only costs page faults.
 DENSE_BYTES = 2**28
@@ -19,6 +20,8 @@ DENSE_BYTES = 2**28
 
 class Operator(ABC):
     """Only `pull` is needed, and it is what gets checked against the live model. The rest follow from it, slowly."""
+
+    selects_cheaply = False  # Whether the work on some of the prompts is less than on all.
 
     @abstractmethod
     def __len__(self) -> int:
@@ -29,17 +32,21 @@ class Operator(ABC):
     def width(self) -> int:
         """The size of the stream at one token."""
 
+    @property
+    def d_out(self) -> int:
+        return self.width
+
     @abstractmethod
     def pull(self, u: Vectors) -> Vectors:
         """u @ J."""
 
     def push(self, v: Vectors) -> Vectors:
         """J @ v."""
-        matrices = self.dense()
+        matrices = Operator.dense(self)
         return v.to(matrices) @ matrices.mT
 
     def dense(self) -> Matrices:
-        return self.pull(torch.eye(self.width).expand(len(self), -1, -1))
+        return self.pull(torch.eye(self.d_out).expand(len(self), -1, -1))
 
     def after(self, later: Matrices) -> Matrices:
         """later @ J."""
@@ -47,30 +54,59 @@ class Operator(ABC):
 
     def sum(self) -> Float[Tensor, "d_out d_in"]:
         """The sum over prompts."""
-        total = torch.zeros(self.width, self.width, dtype=torch.float64)
-        for part in self.split():
-            total += part.dense().sum(0).cpu()
+        total = torch.zeros(self.d_out, self.width, dtype=torch.float64)
+        for rows in self.dense_parts():
+            total += self.select(rows).dense().sum(0).cpu()
         return total
 
-    def select(self, rows: slice) -> Operator | None:
-        """The operator of some of the prompts, or None if that would be no cheaper than all of them."""
-        return None
+    def select(self, rows: Rows) -> Operator:
+        """The operator of some of the prompts."""
+        chosen = torch.arange(len(self))[rows].tolist()
+        return self if chosen == list(range(len(self))) else Selected(self, chosen)
 
-    def split(self) -> Iterator[Operator]:
-        """The prompts in parts that are small enough to multiply out."""
-        step = max(1, DENSE_BYTES // (128 * self.width**2))
-        if self.select(slice(step)) is None:
-            yield self
-            return
-        for start in range(0, len(self), step):
-            part = self.select(slice(start, start + step))
-            assert part is not None
-            yield part
+    def dense_parts(self) -> list[slice]:
+        """The prompts, in parts that are small enough to multiply out."""
+        step = max(1, DENSE_BYTES // (128 * self.d_out * self.width)) if self.selects_cheaply else len(self)
+        return [slice(start, start + step) for start in range(0, len(self), step)]
+
+
+@dataclass(frozen=True)
+class Selected(Operator):
+    """Some rows of an operator that can only serve its whole batch."""
+
+    whole: Operator
+    rows: list[int]
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    @property
+    def width(self) -> int:
+        return self.whole.width
+
+    @property
+    def d_out(self) -> int:
+        return self.whole.d_out
+
+    def pull(self, u: Vectors) -> Vectors:
+        return self.whole.pull(self.spread(u))[self.rows]
+
+    def push(self, v: Vectors) -> Vectors:
+        return self.whole.push(self.spread(v))[self.rows]
+
+    def dense(self) -> Matrices:
+        return self.whole.dense()[self.rows]
+
+    def spread(self, vectors: Vectors) -> Vectors:
+        """With zeros for the other rows."""
+        placed = vectors.new_zeros(len(self.whole), *vectors.shape[1:])
+        placed[self.rows] = vectors
+        return placed
 
 
 @dataclass(frozen=True)
 class Chain(Operator):
-    """Each prompt's own product of consecutive blocks."""
+    """Each prompt's own product of consecutive blocks, and perhaps of the head after them."""
 
     blocks: Sequence[Operator]
 
@@ -91,15 +127,25 @@ class Chain(Operator):
             v = block.push(v)
         return v
 
+    @property
+    def d_out(self) -> int:
+        return self.blocks[-1].d_out
+
+    @property
+    def selects_cheaply(self) -> bool:  # type: ignore[override]
+        return all(block.selects_cheaply for block in self.blocks)
+
     def dense(self) -> Matrices:
-        product = self.blocks[-1].dense().double()
-        for block in reversed(self.blocks[:-1]):
+        *earlier, last = self.blocks
+        if earlier and last.d_out != last.width:  # The vocabulary's many rows are made last.
+            return last.push(Chain(earlier).dense().mT).mT
+        product = last.dense().double()
+        for block in reversed(earlier):
             product = block.after(product)
         return product
 
-    def select(self, rows: slice) -> Operator | None:
-        parts = [part for block in self.blocks if (part := block.select(rows)) is not None]
-        return Chain(parts) if len(parts) == len(self.blocks) else None
+    def select(self, rows: Rows) -> Operator:
+        return Chain([block.select(rows) for block in self.blocks])
 
 
 @dataclass(frozen=True)

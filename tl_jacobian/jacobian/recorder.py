@@ -21,7 +21,7 @@ from tl_jacobian.host.model import Host
 from tl_jacobian.host.sites import resid_site
 from tl_jacobian.host.state import model_lock, wrapped_forward
 from tl_jacobian.host.taps import replaced
-from tl_jacobian.jacobian.api import depth, request_provenance, stream_reader
+from tl_jacobian.jacobian.job import depth, stream_reader
 from tl_jacobian.jacobian.linearise.capture import Batch
 from tl_jacobian.jacobian.linearise.graph import Stream
 from tl_jacobian.jacobian.linearise.lineariser import Lineariser
@@ -33,17 +33,17 @@ from tl_jacobian.jacobian.stack import JacobianStack
 class JacobianRecorder:
     """What `record_jacobians` yields. Every row of every pass counts as one prompt."""
 
-    def __init__(self, host: Host, request: Request, position: int, memory: float | None) -> None:
-        self._host, self._request, self._position = host, request, check_int("position", position)
+    def __init__(self, host: Host, request: Request, memory: float | None) -> None:
+        self._host, self._request, self._position = host, request, check_int("position", request.position)
         self._sites: set[str] = set()
         self._edits: set[tuple[str, ...]] = set()
         self.n_prompts = 0
         with host.measuring():
             self._weights = WeightWatch(host)
             self._lineariser = Lineariser(host, request, memory)
-            self._sums = Sums(request, host.stream_width, host.work_dtype, self._lineariser.budget)
+            self._sums = Sums(request, (host.stream_width,) * 2, host.work_dtype, self._lineariser.budget)
             self._provenance = dataclasses.replace(
-                request_provenance(host, request, 0, position),
+                host.provenance(0, **request.options()),
                 behaviour=unhooked_behaviour(host, stream_reader(host, request.layers.stop)),
             )
 
@@ -154,7 +154,7 @@ def record_jacobians(
         >>> stack = recorder.result()
     """
     host = Host(model)
-    recorder = JacobianRecorder(host, Request(host.layer_range(start, stop), method=method), position, memory)
+    recorder = JacobianRecorder(host, Request(host.layer_range(start, stop), position=position, method=method), memory)
     with ExitStack() as stack:
         with model_lock(model):
             # A torch hook on the model would not do: `run_with_hooks` calls `forward` directly.

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterator, Mapping
+from collections.abc import Hashable, Mapping
 
 import torch
 from jaxtyping import Float
@@ -12,12 +12,9 @@ from torch import Tensor
 
 from tl_jacobian.core.checks import check_fits
 from tl_jacobian.core.provenance import Provenance
-from tl_jacobian.core.runs import progress_bar
-from tl_jacobian.host.batching import longest_first
 from tl_jacobian.jacobian.closed_form.operator import ClosedForm
-from tl_jacobian.jacobian.linearise.choose import Linearised
-from tl_jacobian.jacobian.linearise.sweep import Sweep
-from tl_jacobian.jacobian.operator import Operator, Vectors
+from tl_jacobian.jacobian.linearise.linearised import Linearised
+from tl_jacobian.jacobian.operator import Operator
 from tl_jacobian.jacobian.request import Request
 
 # Past this many prompts, the fixed cost of finishing a chunk is already under a tenth of its forward passes.
@@ -30,13 +27,15 @@ class Tally:
     def __init__(self, request: Request) -> None:
         self._request = request
         self.counts = torch.zeros(len(request.layers), 3, dtype=torch.long)
+        self.n_prompts = torch.zeros(1, dtype=torch.long)
 
     def update(self, batch: Linearised) -> None:
         whole = self._request.end_to_end and not batch.chains
         flags = [
-            [whole or not isinstance(operator, ClosedForm), layer in batch.unchained, layer in batch.carried]
-            for layer, operator in batch.blocks.items()
+            [whole or not isinstance(batch.blocks[layer], ClosedForm), layer in batch.unchained, layer in batch.carried]
+            for layer in self._request.layers
         ]
+        self.n_prompts += len(batch.batch.numbers)
         self.counts += len(batch.batch.numbers) * torch.tensor(flags)
 
     @property
@@ -49,7 +48,9 @@ class Tally:
 
     def routed(self, provenance: Provenance, reasons: Mapping[int, str]) -> Provenance:
         """The provenance, with each block's route and the reason for any fallback."""
-        n_prompts, by_autograd = provenance.n_prompts, self.counts[:, 0]
+        by_autograd, n_prompts = self.counts[:, 0], int(self.n_prompts)
+        if not n_prompts:  # Nothing has run yet, so the routes are those of the plan.
+            by_autograd, n_prompts = torch.tensor([int(layer in reasons) for layer in self._request.layers]), 1
         usual = "as in another part of the run" if self.chains and not self.carried else "the blocks do not chain"
         routes = {}
         for layer, count in zip(self._request.layers, by_autograd.tolist()):
@@ -69,17 +70,30 @@ class Sums:
     Closed forms wait, to be summed a chunk at a time. `state` is all that checkpoints and other processes see.
     """
 
-    def __init__(self, request: Request, width: int, dtype: torch.dtype, budget: int, n_groups: int = 1) -> None:
-        self._request, self._budget = request, budget
+    def __init__(
+        self,
+        request: Request,
+        shape: tuple[int, int],
+        dtype: torch.dtype,
+        budget: int,
+        n_groups: int = 1,
+        *,
+        unembed: bool = True,
+    ) -> None:
+        self._request, self._budget, self._unembed = request, budget, unembed
         count, dtype = (1, torch.float64) if request.end_to_end else (len(request.layers), dtype)
         check_fits(
-            f"{n_groups * count} Jacobians of {width:,} x {width:,}",
-            (n_groups + (n_groups > 1)) * count * width**2 * dtype.itemsize,
+            f"{n_groups * count} Jacobians of {shape[0]:,} x {shape[1]:,}",
+            (n_groups + (n_groups > 1)) * count * shape[0] * shape[1] * dtype.itemsize,
             "Pass start= and stop= to take fewer layers, "
             + ("or fewer groups=." if n_groups > 1 else "or use cumulative_jacobian with rank=."),
         )
         self.tally = Tally(request)
-        self.state = {"sums": torch.zeros(n_groups, count, width, width, dtype=dtype), "tally": self.tally.counts}
+        self.state = {
+            "sums": torch.zeros(n_groups, count, *shape, dtype=dtype),
+            "tally": self.tally.counts,
+            "prompts": self.tally.n_prompts,
+        }
         self._waiting: dict[tuple[int, int, Hashable], list[ClosedForm]] = defaultdict(list)
         self._n_waiting = self._bytes_waiting = 0
 
@@ -90,7 +104,8 @@ class Sums:
     def update(self, batch: Linearised, group: int = 0) -> int:
         """Add one batch. Returns how many more prompts `state` now holds in full."""
         self.tally.update(batch)
-        for index, operator in enumerate([batch.end_to_end()] if self._request.end_to_end else batch.blocks.values()):
+        operators = [batch.end_to_end(unembed=self._unembed)] if self._request.end_to_end else batch.blocks.values()
+        for index, operator in enumerate(operators):
             if isinstance(operator, ClosedForm):
                 self._waiting[group, index, operator.structure].append(operator)
                 self._bytes_waiting += operator.n_bytes
@@ -115,37 +130,3 @@ class Sums:
 
     def _add(self, group: int, index: int, operator: Operator) -> None:
         self.state["sums"][group, index] += operator.sum().cpu()
-
-
-class MeanProducts:
-    """Products of vectors with the mean end-to-end derivative. Closed forms are kept between calls while they fit."""
-
-    def __init__(self, sweep: Sweep, request: Request, budget: int, progress: bool) -> None:
-        self._sweep, self._request, self._budget, self._progress = sweep, request, budget, progress
-        self._kept: list[Linearised] = []
-        self.tally = Tally(request)
-
-    def pull(self, vectors: Float[Tensor, "vector width"]) -> Float[Tensor, "vector width"]:
-        return self._mean(lambda operator, each: operator.pull(each), vectors)
-
-    def push(self, vectors: Float[Tensor, "vector width"]) -> Float[Tensor, "vector width"]:
-        return self._mean(lambda operator, each: operator.push(each), vectors)
-
-    def _mean(self, product: Callable[[Operator, Vectors], Vectors], vectors: Tensor) -> Tensor:
-        count, total = len(self._sweep.prompts), torch.zeros_like(vectors)
-        with progress_bar(count, "Products", "prompt", self._progress) as bar:
-            for batch in self._kept or self._linearise():
-                operator = batch.end_to_end()
-                total += product(operator, vectors.expand(len(operator), -1, -1)).sum(0).cpu()
-                bar.update(len(operator))
-        return total / count
-
-    def _linearise(self) -> Iterator[Linearised]:
-        self.tally, n_bytes = Tally(self._request), 0.0
-        kept: list[Linearised] = []
-        for batch in self._sweep.linearise(longest_first(self._sweep.prompts)):
-            self.tally.update(batch)
-            n_bytes += batch.n_bytes
-            kept = [*kept, batch] if n_bytes <= self._budget else []
-            yield batch
-        self._kept = kept

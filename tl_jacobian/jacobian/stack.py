@@ -22,11 +22,13 @@ from tl_jacobian.jacobian.cumulative import (
     PRODUCT,
     UNCHAINED_PRODUCT,
     CumulativeJacobian,
+    check_not_carried,
     rescaled,
     weighted_mean,
     widened,
 )
 from tl_jacobian.jacobian.groups import Groups, merge_groups
+from tl_jacobian.jacobian.request import ADDED_OPTIONS
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -34,7 +36,7 @@ if TYPE_CHECKING:
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class JacobianStack(Savable):
+class JacobianStack(Savable, added_options=ADDED_OPTIONS):
     """`matrices[i]` is the mean Jacobian of block `start + i`, skip included, with outputs as rows.
 
     `JacobianStack(matrices)` makes one from any square matrices, with no model. `depth` is the model's
@@ -196,11 +198,7 @@ class JacobianStack(Savable):
         self, layers: range, *, rescale: bool = False, truncate: int | None = None
     ) -> Iterator[tuple[int, Tensor]]:
         """Each of the layers, from the last, with the product from it through the last."""
-        if bypassed := [layer for layer in self.carried if layer in layers[1:]]:
-            raise ValueError(
-                f"a hook carries a tensor into block {bypassed[0]} from an earlier block, and a product of layers "
-                "leaves that path out. Use cumulative_jacobian, which includes it."
-            )
+        check_not_carried(self.carried, layers)
         product = None
         for layer in reversed(layers):
             matrix = widened(self.matrices[layer - self.start])
@@ -249,4 +247,5 @@ class JacobianStack(Savable):
             return f"JacobianStack({shape})"
         source = self.provenance
         context = f"{source.options['context']} context" + (", operated" if "surgery" in source.options else "")
+        context += f", frozen {' and '.join(frozen)}" if (frozen := source.options.get("freeze")) else ""
         return f"JacobianStack({source.model}, {shape}, mean of {self.n_prompts} prompts, {context}, {source.route})"

@@ -27,14 +27,15 @@ def top_singular(
     """
     size = min(d, rank + OVERSAMPLING)
     new = push(torch.randn(size, d, generator=seeded(seed), dtype=torch.float64))
-    basis = images = torch.zeros(0, d, dtype=torch.float64)
+    basis, images = new.new_zeros(0, new.shape[1]), new.new_zeros(0, d)
+    limit = min(d, new.shape[1])
     while True:
         new = torch.linalg.qr(torch.cat([basis, new]).T).Q.T[len(basis) :]
         basis, images = torch.cat([basis, new]), torch.cat([images, pull(new)])
         mixing, values, inputs = torch.linalg.svd(images, full_matrices=False)
         outputs = mixing.T[:size] @ basis
-        if len(basis) < d:
+        if len(basis) < limit:
             new = push(inputs[:size])
             residuals = (new - values[:size, None] * outputs).norm(dim=1)
-        if len(basis) == d or (residuals <= RESIDUAL * values[:size] + noise * values[0])[:rank].all():
+        if len(basis) >= limit or (residuals <= RESIDUAL * values[:size] + noise * values[0])[:rank].all():
             return outputs[:rank].T, values[:rank], inputs[:rank]

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from tl_jacobian.core.checks import check_int
 from tl_jacobian.host.prompts import Tokens
+from tl_jacobian.host.readout import gram_root
 from tl_jacobian.logits.grid import Grid, Tile
 from tl_jacobian.logits.sources import Source
 
@@ -92,6 +93,4 @@ class Entries:
     def _root(self) -> Float[Tensor, "d_model+1 d_model+1"]:
         """R with RRᵀ = WWᵀ, for the centred unembedding W with its bias as one more row."""
         assert self.source.readout
-        values, vectors = torch.linalg.eigh(self.source.readout.centred_gram())
-        root = vectors * values.clamp(min=0).sqrt()
-        return root @ vectors.T  # The symmetric root is unique, so separate runs can be merged.
+        return gram_root(self.source.readout.centred_gram())

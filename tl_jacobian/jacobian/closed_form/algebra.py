@@ -29,6 +29,10 @@ class Path:
     kernel: Kernel
     n_heads: int
 
+    def head(self, index: int) -> Path:
+        kernel = type(self.kernel)(*(x[:, index, None] for x in vars(self.kernel).values()))
+        return Path(self.weight[index * len(self.weight) // self.n_heads, None], kernel, 1)
+
     def spread(self, x: Float[Tensor, "prompt vector kv_head*width"]) -> Tensor:
         return self._per_head(x.unflatten(-1, self.weight.shape[:2]), -2)
 

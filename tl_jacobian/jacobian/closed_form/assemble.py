@@ -19,12 +19,13 @@ from tl_jacobian.jacobian.closed_form.reading import BranchReading, leaves
 PathAndAxis = tuple[Path, Tensor | None]
 
 
-def assemble(block: Block, readings: Sequence[BranchReading]) -> BlockMap:
-    """The weights are fetched, and widened to float32, only now."""
-    return BlockMap(tuple(map(_assemble_branch, block.branches, readings)), block.parallel, block.scale)
+def assemble(block: Block, readings: Sequence[BranchReading], only_head: int | None = None) -> BlockMap:
+    """The weights are fetched, and widened to float32, only now. `only_head` holds the other heads constant."""
+    heads = [only_head, *[None] * len(readings)]
+    return BlockMap(tuple(map(_assemble_branch, block.branches, readings, heads)), block.parallel, block.scale)
 
 
-def _assemble_branch(branch: Branch, reading: BranchReading) -> BranchMap:
+def _assemble_branch(branch: Branch, reading: BranchReading, only_head: int | None) -> BranchMap:
     """The norms' fixed parts fold into the weights. The rest of each is rank one."""
     like = next(x for x in leaves(reading) if x is not None)
     before, after = (norm.norm if norm else None for norm in (branch.before, branch.after))
@@ -32,11 +33,14 @@ def _assemble_branch(branch: Branch, reading: BranchReading) -> BranchMap:
     out = branch.core.out.weight().detach().to(like.dtype)
     if after and after.centres:
         out = out - out.mean(0)
+    heads = slice(None) if only_head is None else slice(only_head, only_head + 1)
+    out = out.unflatten(1, (paths[0][0].n_heads, -1))[:, heads].flatten(1)
     nothing = like.new_zeros(len(like), 0, len(out))
-    result = BranchMap(out, tuple(path for path, _ in paths), nothing, nothing)
+    chosen = tuple(path if only_head is None else path.head(only_head) for path, _ in paths)
+    result = BranchMap(out, chosen, nothing, nothing)
     for path, axis in paths:
         if axis is not None:
-            writes = path.kernel.push(path.spread(axis)).flatten(-2) @ out.T
+            writes = path.kernel.push(path.spread(axis))[:, :, heads].flatten(-2) @ out.T
             result = result.plus(-writes, axis @ path.weight.flatten(0, 1))
     if reading.before is not None:
         unit = reading.before[:, None]
@@ -62,8 +66,8 @@ def _paths(
         return Path(weight.unflatten(0, (-1, shape[2])), kernel, shape[1])
 
     if isinstance(reading, MlpReading):
-        slopes = [slope for slope in (reading.gate, reading.linear) if slope is not None]
-        return [(path(linear, Diagonal(slope), slope.shape), None) for linear, slope in zip(core.linears, slopes)]
+        pairs = zip(core.linears, (reading.gate, reading.linear))
+        return [(path(linear, Diagonal(slope), slope.shape), None) for linear, slope in pairs if slope is not None]
     assert isinstance(core, Attention)
     paths: list[PathAndAxis] = []
     if (query := reading.query) is not None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Collection
 from dataclasses import dataclass
 
 import torch
@@ -10,6 +11,7 @@ from torch import Tensor
 
 from tl_jacobian.core.fallback import rounding
 from tl_jacobian.host.blocks import Attention, Rotary
+from tl_jacobian.host.freezing import Frozen
 from tl_jacobian.host.parts import Norm
 from tl_jacobian.jacobian.closed_form.activations import Activations
 
@@ -19,7 +21,8 @@ Turns = tuple[Tensor, Tensor, Rotary]
 
 @dataclass(frozen=True)
 class AttentionReading:
-    """The kernel of each path. A lone token has only the value's, and a block that borrows its keys only the query's.
+    """The kernel of each path. A lone token or a frozen pattern has only the value's, and a
+    block that borrows its keys only the query's.
 
     `value_unit` is the direction that a norm of the values removes. An `_axis` is that of a norm across all heads.
     """
@@ -34,7 +37,11 @@ class AttentionReading:
 
 
 def read_attention(
-    attention: Attention, activations: Activations, x: Float[Tensor, "prompt d_model"], scale: Float[Tensor, "prompt 1"]
+    attention: Attention,
+    activations: Activations,
+    x: Float[Tensor, "prompt d_model"],
+    scale: Float[Tensor, "prompt 1"],
+    freeze: Collection[Frozen],
 ) -> tuple[AttentionReading, Float[Tensor, "prompt d_model"]]:
     """The kernels, times `scale`, and the output for the input `x`.
 
@@ -51,7 +58,10 @@ def read_attention(
         turns = (cos, sin, attention.rotary)
 
     def heads(raw: Tensor, norm: Norm | None = None, turns: Turns | None = None) -> _Heads:
-        return _Heads(raw.reshape(*raw.shape[:2], -1, raw_query.shape[-1]), norm, turns, activations, n_heads)
+        found = _Heads(raw.reshape(*raw.shape[:2], -1, raw_query.shape[-1]), norm, turns, activations, n_heads)
+        if "norms" in freeze:
+            found.unit = found.axis = None
+        return found
 
     query = heads(raw_query, attention.query_norm, turns)
     if attention.shared:
@@ -80,6 +90,11 @@ def read_attention(
         scores, sensitivity = attention.softcap * squashed, sensitivity * (1 - squashed.square())
     size = attention.scale * (query.token * key.token).abs().sum(-1)
     _guard_pattern(pattern, scores, size, activations)
+    output = attention.out((pattern[:, :, None] @ values).flatten(1))
+    if "patterns" in freeze:
+        if not attention.shared:
+            return AttentionReading(value=own_value, value_unit=value.unit), output
+        sensitivity = torch.zeros_like(sensitivity)
     if not attention.softcap:
         # The pulls below sum to zero, so the keys' mean drops out. In Pythia it is large enough to drown the rest.
         keys = keys - pattern[:, :, None] @ keys
@@ -94,7 +109,7 @@ def read_attention(
         query_axis=query.axis,
         key_axis=key.axis,
     )
-    return reading, attention.out((pattern[:, :, None] @ values).flatten(1))
+    return reading, output
 
 
 def _guard_pattern(

@@ -15,7 +15,7 @@ from tl_jacobian.host.blocks import Block
 from tl_jacobian.jacobian.closed_form.algebra import BlockMap
 from tl_jacobian.jacobian.closed_form.assemble import assemble
 from tl_jacobian.jacobian.closed_form.reading import BranchReading, leaves, map_tensors
-from tl_jacobian.jacobian.operator import Matrices, Operator, Vectors
+from tl_jacobian.jacobian.operator import Matrices, Operator, Rows, Vectors
 
 
 @dataclass(frozen=True)
@@ -23,13 +23,15 @@ class ClosedForm(Operator):
     """It holds only the readings, and the subspaces that hooks have `removed` after the block.
 
     `pull` is checked against the live model. Every other product is checked against `pull` each time, and if it
-    fails, `reject` is told and the answer comes from `pull`.
+    fails, `reject` is told and the answer comes from `pull`. `only_head` holds the other heads constant.
     """
 
     block: Block
     readings: tuple[BranchReading, ...]
     removed: tuple[Subspace, ...]
     reject: Callable[[str], None]
+    only_head: int | None = None
+    selects_cheaply = True
 
     @staticmethod
     def join(parts: Sequence[ClosedForm]) -> ClosedForm:
@@ -52,11 +54,23 @@ class ClosedForm(Operator):
     def width(self) -> int:
         return len(self.block.branches[0].core.out.weight())
 
-    def select(self, rows: slice) -> ClosedForm:
+    def select(self, rows: Rows) -> ClosedForm:
         return replace(self, readings=map_tensors(lambda x: x[rows], self.readings))
 
+    @property
+    def n_heads(self) -> int:
+        return next(x for x in leaves(self.readings[0].core) if x is not None).shape[1]
+
+    def without(self, branch: int) -> Operator:
+        """With that branch's output held constant."""
+        kept = [index for index in range(len(self.readings)) if index != branch]
+        if not kept:
+            return _Skip(self)
+        block = replace(self.block, branches=tuple(self.block.branches[index] for index in kept))
+        return replace(self, block=block, readings=tuple(self.readings[index] for index in kept))
+
     def pull(self, u: Vectors) -> Vectors:
-        return assemble(self.block, self.readings).pull(_without(u.to(self._like), self.removed[::-1]))
+        return assemble(self.block, self.readings, self.only_head).pull(_without(u.to(self._like), self.removed[::-1]))
 
     def push(self, v: Vectors) -> Vectors:
         v = v.to(self._like)
@@ -92,7 +106,7 @@ class ClosedForm(Operator):
 
     def _assembled(self) -> tuple[BlockMap, Vectors]:
         u = check_vectors(1, 1, self.width, like=self._like).expand(len(self), -1, -1)
-        return assemble(self.block, self.readings), u
+        return assemble(self.block, self.readings, self.only_head), u
 
     def _check(self, failure: str, found: Tensor, expected: Tensor, skip: Tensor) -> None:
         """The error is held against what the block adds to the skip."""
@@ -108,6 +122,23 @@ class ClosedForm(Operator):
     @property
     def _like(self) -> Tensor:
         return next(x for x in leaves(self.readings) if x is not None)
+
+
+@dataclass(frozen=True)
+class _Skip(Operator):
+    """A block with no branch left."""
+
+    form: ClosedForm
+
+    def __len__(self) -> int:
+        return len(self.form)
+
+    @property
+    def width(self) -> int:
+        return self.form.width
+
+    def pull(self, u: Vectors) -> Vectors:
+        return self.form.block.scale * _without(u.to(self.form._like), self.form.removed[::-1])
 
 
 def _without(x: Float[Tensor, "... d_model"], subspaces: Sequence[Subspace]) -> Tensor:

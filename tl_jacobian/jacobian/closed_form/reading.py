@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,6 +13,7 @@ from torch import Tensor
 
 from tl_jacobian.core.fallback import rounding
 from tl_jacobian.host.blocks import Block, Branch, Mlp
+from tl_jacobian.host.freezing import Frozen
 from tl_jacobian.jacobian.closed_form.activations import Activations
 from tl_jacobian.jacobian.closed_form.attention import AttentionReading, read_attention
 from tl_jacobian.jacobian.closed_form.mlp import MlpReading, read_mlp
@@ -22,18 +23,20 @@ Token = Float[Tensor, "prompt d_model"]
 
 @dataclass(frozen=True)
 class BranchReading:
-    """`before` and `after` are the directions that the norms remove. Their 1 / rms is folded into `core`."""
+    """`before` and `after` are the directions that the norms remove, unless frozen. Their 1 / rms is in `core`."""
 
     core: AttentionReading | MlpReading
     before: Token | None
     after: Token | None
 
 
-def read_block(block: Block, activations: Activations, stream: Token, output: Token) -> tuple[BranchReading, ...]:
+def read_block(
+    block: Block, activations: Activations, stream: Token, output: Token, freeze: Collection[Frozen]
+) -> tuple[BranchReading, ...]:
     """A reading for each branch. On the way it takes `stream` through the description, which should give `output`."""
     readings, x = [], stream
     for branch in block.branches:
-        reading, added = _read_branch(branch, activations, stream if block.parallel else x)
+        reading, added = _read_branch(branch, activations, stream if block.parallel else x, freeze)
         readings.append(reading)
         x = x + added
     # The skip would swamp the comparison, so it counts only through the rounding that it causes.
@@ -42,7 +45,9 @@ def read_block(block: Block, activations: Activations, stream: Token, output: To
     return tuple(readings)
 
 
-def _read_branch(branch: Branch, activations: Activations, x: Token) -> tuple[BranchReading, Token]:
+def _read_branch(
+    branch: Branch, activations: Activations, x: Token, freeze: Collection[Frozen]
+) -> tuple[BranchReading, Token]:
     scale, before, after = x.new_ones(len(x), 1), None, None
     if branch.before:
         live = activations.token(activations.at(branch.before.input))
@@ -55,13 +60,13 @@ def _read_branch(branch: Branch, activations: Activations, x: Token) -> tuple[Br
         scale = scale * inverse_rms
     core: AttentionReading | MlpReading
     if isinstance(branch.core, Mlp):
-        core, added = read_mlp(branch.core, activations, x, scale)
+        core, added = read_mlp(branch.core, activations, x, scale, freeze)
     else:
-        core, added = read_attention(branch.core, activations, x, scale)
+        core, added = read_attention(branch.core, activations, x, scale, freeze)
     if branch.after and after is not None:
         activations.expect("a norm's input", added, live)
         added = branch.after.norm.output(after)
-    return BranchReading(core, before, after), added
+    return BranchReading(core, None, None) if "norms" in freeze else BranchReading(core, before, after), added
 
 
 def map_tensors(function: Callable[..., Tensor], *readings: Any) -> Any:

@@ -13,11 +13,13 @@ from torch import Tensor
 from torch.autograd.graph import GradientEdge
 
 from tl_jacobian.host.blocks import Block
+from tl_jacobian.host.freezing import thawed
 from tl_jacobian.host.model import Host, StopPass
 from tl_jacobian.host.taps import BlockCall, Tap, on_call
 from tl_jacobian.jacobian.closed_form.activations import Activations
 from tl_jacobian.jacobian.linearise.audit import Effects, HookAudit
-from tl_jacobian.jacobian.linearise.graph import Graph, Stream, mark_input
+from tl_jacobian.jacobian.linearise.graph import Graph, Stream, mark_input, vectors_at_once
+from tl_jacobian.jacobian.operator import Rows
 
 Token = Float[Tensor, "prompt width"]
 
@@ -30,6 +32,10 @@ class Batch:
     indices: Int[Tensor, " prompt"]
     real: Bool[Tensor, "prompt pos"]
     tokens: Int[Tensor, "prompt pos"] | None
+
+    def select(self, rows: Rows) -> Batch:
+        numbers = torch.tensor(self.numbers)[rows].tolist()
+        return Batch(numbers, self.indices[rows], self.real[rows], None if self.tokens is None else self.tokens[rows])
 
     def token(self, stream: Stream) -> Token:
         return stream.detach()[torch.arange(len(stream)), self.indices].flatten(1)
@@ -65,6 +71,7 @@ class Capture:
         connected: keep one graph through all the blocks.
         stop: end the pass after the last block.
         graph_bytes: the memory for one backward pass.
+        n_keys: how many tokens the pass attends to, if it continues a cache.
     """
 
     def __init__(
@@ -130,19 +137,13 @@ class Capture:
         (layer, stream, edge), written, seen = self._open, self._written, self._seen
         self._open, self._written, self._seen = None, None, {}
         batch.check_finite(batch.token(output), f"the output of layer {layer}")
-        graph = Graph(edge, output, batch.indices, self._vectors_at_once(output))
+        at_once = vectors_at_once(self._host, output, self._graph_bytes, self._n_keys)
+        nudged = torch.arange(stream.shape[1]) == batch.indices[:, None]
+        graph = Graph(edge, stream.shape, nudged, output, batch.indices, at_once)
         activations = Activations(seen, self._calls.pop(layer, {}), batch.indices, self._host.dtype)
         written = batch.token(output) if written is None else written
-        with torch.no_grad():
+        with torch.no_grad(), thawed():
             self._on_block(BlockPass(layer, batch, stream, written, graph, activations, effects))
-
-    def _vectors_at_once(self, stream: Stream) -> int:
-        n_prompts, length = stream.shape[:2]
-        host, n_keys = self._host, self._n_keys or length
-        attention = 4 * n_keys * (host.d_model + length * host.cfg.n_heads) * stream.element_size()
-        # On a CPU, larger buffers cost more in page faults than batching saves.
-        room = min(self._graph_bytes, 2**26) if stream.device.type == "cpu" else self._graph_bytes
-        return max(1, room // (n_prompts * (length * host.token_bytes + attention)))
 
     def _keep(self, tap: Tap, activation: Tensor) -> None:
         self._seen[tap] = activation.detach()

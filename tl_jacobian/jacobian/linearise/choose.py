@@ -2,50 +2,17 @@
 
 from __future__ import annotations
 
-import math
-from dataclasses import dataclass, field
+from dataclasses import replace
 from functools import partial
 
 from tl_jacobian.core.fallback import Failed, attempt
 from tl_jacobian.host.model import Host
 from tl_jacobian.jacobian.closed_form.operator import ClosedForm
 from tl_jacobian.jacobian.closed_form.reading import read_block
-from tl_jacobian.jacobian.linearise.capture import Batch, BlockPass
-from tl_jacobian.jacobian.linearise.graph import Graph
+from tl_jacobian.jacobian.linearise.capture import BlockPass
+from tl_jacobian.jacobian.linearise.linearised import Linearised
 from tl_jacobian.jacobian.linearise.plan import Plan
-from tl_jacobian.jacobian.linearise.verify import LiveCheck
-from tl_jacobian.jacobian.operator import Chain, Operator
-
-
-@dataclass
-class Linearised:
-    """An operator for each block, for the prompts of one batch.
-
-    A product of them is the derivative only if nothing goes around the token's stream. Blocks where something does
-    are `unchained`, or `carried` if a hook brings it from an earlier block. `whole` is the graph across all blocks.
-    """
-
-    batch: Batch
-    blocks: dict[int, Operator] = field(default_factory=dict)
-    unchained: set[int] = field(default_factory=set)
-    carried: set[int] = field(default_factory=set)
-    whole: Graph | None = None
-
-    @property
-    def chains(self) -> bool:
-        return len(self.blocks) == 1 or not (self.unchained or self.carried)
-
-    @property
-    def n_bytes(self) -> float:
-        """What it costs to keep. A graph holds on to far too much."""
-        sizes = [op.n_bytes if isinstance(op, ClosedForm) else math.inf for op in self.blocks.values()]
-        return sum(sizes) if self.whole is None else math.inf
-
-    def end_to_end(self) -> Operator:
-        if self.chains:
-            return Chain(list(self.blocks.values()))
-        assert self.whole
-        return self.whole
+from tl_jacobian.jacobian.linearise.verify import LiveCheck, no_path
 
 
 class Chooser:
@@ -64,8 +31,11 @@ class Chooser:
         graph, effects = block.graph, block.effects
         self._trace_paths(block, result)
         if self._keep_whole:
-            first = (result.whole or graph).input
-            result.whole = Graph(first, graph.output, graph.indices, graph.vectors_at_once)
+            first = result.whole or graph
+            result.whole = replace(
+                graph, input=first.input, layer_inputs={**first.layer_inputs, block.layer: graph.input}
+            )
+        result.final_stream = block.batch.token(graph.output)
 
         closed = self._closed_form(block)
         if closed and not (self._check or effects.opaque or block.activations.mismatches):
@@ -86,10 +56,7 @@ class Chooser:
     def _trace_paths(self, block: BlockPass, result: Linearised) -> None:
         reached = block.graph.inputs_reached()
         if not any(node is block.graph.input.node for node in reached):
-            raise ValueError(
-                f"the output of layer {block.layer} has no gradient path to its input, so there is nothing to "
-                "measure. Remove the hook that detaches or replaces the residual stream there."
-            )
+            raise no_path(f"layer {block.layer}")
         if len(reached) > 1:
             by_hook = block.effects.nonlinear or block.effects.opaque
             (result.carried if by_hook else result.unchained).add(block.layer)
@@ -106,7 +73,7 @@ class Chooser:
         description, reject = self._plan.described[layer], partial(self._plan.reject, layer)
         with attempt(reject):
             stream, written = (x.to(activations.dtype) for x in (block.batch.token(block.stream), block.written))
-            readings = read_block(description, activations, stream, written)
+            readings = read_block(description, activations, stream, written, self._plan.freeze)
             if activations.mismatches and not effects.editors:
                 raise Failed(f"it does not reproduce {activations.mismatches[0]}")
             return ClosedForm(description, readings, tuple(effects.removed), reject)

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -12,8 +12,9 @@ from torch import Tensor
 from torch.autograd.graph import GradientEdge, get_gradient_edge
 
 from tl_jacobian.core.fallback import attempt, check_vectors
-from tl_jacobian.core.gradients import ancestors, pull_back, push_forward
-from tl_jacobian.jacobian.operator import Operator, Vectors
+from tl_jacobian.core.gradients import ancestors, pull_back, pull_back_each, push_forward
+from tl_jacobian.host.model import Host
+from tl_jacobian.jacobian.operator import Matrices, Operator, Vectors
 
 Stream = Float[Tensor, "prompt pos *width"]
 
@@ -35,32 +36,58 @@ def is_input(node: Any) -> bool:
     return _MARK in node.metadata
 
 
+def vectors_at_once(host: Host, stream: Stream, budget: int, n_keys: int = 0) -> int:
+    """How many vectors fit in one backward pass through a block."""
+    n_prompts, length = stream.shape[:2]
+    attention = 4 * (n_keys or length) * (host.d_model + length * host.cfg.n_heads) * stream.element_size()
+    # On a CPU, larger buffers cost more in page faults than batching saves.
+    room = min(budget, 2**26) if stream.device.type == "cpu" else budget
+    return max(1, room // (n_prompts * (length * host.token_bytes + attention)))
+
+
 @dataclass(frozen=True)
 class Graph(Operator):
-    """The derivative of `output` by `input`, at the token of each row that `indices` gives.
+    """The derivative of `output` at the token that `indices` gives in each row, by one nudge at its `nudged` tokens.
 
-    Rows do not interact, so one backward pass serves them all. `vectors_at_once` of them fit in memory.
+    Rows do not interact, so one backward pass serves them all. A graph across several blocks has each one's input in
+    `layer_inputs`.
     """
 
     input: GradientEdge
+    input_shape: torch.Size
+    nudged: Bool[Tensor, "prompt pos"]
     output: Stream
     indices: Int[Tensor, " prompt"]
     vectors_at_once: int
+    layer_inputs: Mapping[int, GradientEdge] = field(default_factory=dict)
 
     def __len__(self) -> int:
         return len(self.output)
 
     @property
     def width(self) -> int:
+        return self.input_shape[2:].numel()
+
+    @property
+    def d_out(self) -> int:
         return self.output.shape[2:].numel()
 
     def pull(self, u: Vectors) -> Vectors:
-        return self._apply(lambda cotangents: pull_back(self.output, self.input, cotangents), u)
+        return self._pull(u, [self.input])[0]
 
     def push(self, v: Vectors) -> Vectors:
         with attempt():  # Not every operation can be differentiated twice.
-            return self._apply(push_forward(self.output, self.input), v)
+            return self._push(v)
         return super().push(v)
+
+    def dense(self) -> Matrices:
+        return super().dense() if self.d_out <= self.width else self.push(self._identity()).mT
+
+    def from_each_layer(self, u: Vectors | None) -> Iterator[tuple[int, Vectors]]:
+        """u @ J, or without u J itself, for the J from each block's input."""
+        if u is None and self.d_out > self.width:
+            return ((layer, replace(self, input=edge).dense()) for layer, edge in self.layer_inputs.items())
+        return zip(self.layer_inputs, self._pull(self._identity() if u is None else u, [*self.layer_inputs.values()]))
 
     def inputs_reached(self) -> list[Any]:
         """The nearest block inputs that the output depends on. Any but its own is a path around the stream."""
@@ -75,11 +102,25 @@ class Graph(Operator):
         sizes = pull_back(self.output, self.input, cotangents.view(2, *self.output.shape)).flatten(3).norm(dim=-1)
         return bool((sizes * later).max() > 1e-6 * sizes.max())
 
-    def _apply(self, product: Callable[[Tensor], Tensor], vectors: Vectors) -> Vectors:
-        like, rows = self.output, torch.arange(len(self))
+    def _identity(self) -> Vectors:
+        return torch.eye(self.width).expand(len(self), -1, -1)
+
+    def _pull(self, u: Vectors, inputs: list[GradientEdge]) -> list[Vectors]:
         results = []
-        for chunk in vectors.transpose(0, 1).split(self.vectors_at_once):
-            placed = like.new_zeros(len(chunk), *like.shape)
-            placed.flatten(3)[:, rows, self.indices] = chunk.to(like)
-            results.append(product(placed).flatten(3)[:, rows, self.indices])
-        return torch.cat(results).transpose(0, 1).to(torch.promote_types(like.dtype, torch.float32))
+        for chunk in u.transpose(0, 1).split(self.vectors_at_once):
+            cotangents = self.output.new_zeros(len(chunk), *self.output.shape)
+            cotangents.flatten(3)[:, torch.arange(len(self)), self.indices] = chunk.to(self.output)
+            gradients = (_widened(x).flatten(3) for x in pull_back_each(self.output, inputs, cotangents))
+            results.append([(x * self.nudged.to(x.device)[..., None]).sum(2) for x in gradients])
+        return [torch.cat(parts).transpose(0, 1) for parts in zip(*results)]
+
+    def _push(self, v: Vectors) -> Vectors:
+        product, results = push_forward(self.output, self.input), []
+        for chunk in v.transpose(0, 1).split(self.vectors_at_once):
+            tangents = (chunk[:, :, None] * self.nudged.to(chunk.device)[..., None]).reshape(-1, *self.input_shape)
+            results.append(product(tangents).flatten(3)[:, torch.arange(len(self)), self.indices])
+        return _widened(torch.cat(results).transpose(0, 1))
+
+
+def _widened(x: Tensor) -> Tensor:
+    return x.to(torch.promote_types(x.dtype, torch.float32))

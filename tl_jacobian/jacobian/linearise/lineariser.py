@@ -3,21 +3,20 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from functools import partial
 
 import torch
-from torch import Tensor
 
 from tl_jacobian.core.fallback import attempt
 from tl_jacobian.host.model import Host
 from tl_jacobian.host.sites import site_layer
 from tl_jacobian.host.taps import Edit, Tap
 from tl_jacobian.jacobian.linearise.capture import Batch, Capture
-from tl_jacobian.jacobian.linearise.choose import Chooser, Linearised
+from tl_jacobian.jacobian.linearise.choose import Chooser
 from tl_jacobian.jacobian.linearise.graph import Stream
+from tl_jacobian.jacobian.linearise.linearised import Linearised
 from tl_jacobian.jacobian.linearise.plan import Plan
 from tl_jacobian.jacobian.linearise.replay import replays
-from tl_jacobian.jacobian.linearise.verify import missing_derivative
+from tl_jacobian.jacobian.linearise.verify import branch_guards
 from tl_jacobian.jacobian.request import Request
 
 # The closed form faces autograd once in this many prompts. Its values are guarded on every prompt.
@@ -89,7 +88,7 @@ class Lineariser:
         def run(edits: Sequence[tuple[Tap, Edit]]) -> Chooser:
             assert batch.tokens is not None
             capture, chooser = self.watch(lambda _: batch, connected=self.needs_whole_graph, stop=True, inject=inject)
-            with capture.watching(), torch.enable_grad():
+            with capture.watching(), self.plan.freezer.frozen(), torch.enable_grad():
                 self.host.run(batch.tokens, edits)
             return chooser
 
@@ -100,7 +99,7 @@ class Lineariser:
                 if all(block.layer != self.request.layers[-1] for block, _ in chooser.general):
                     return self.finish(chooser, rerun_hooks=True)
             self._trim_last_mlp = False
-        return self.finish(run(self._branch_guards()), rerun_hooks=True)
+        return self.finish(run(branch_guards(self.host, self.request)), rerun_hooks=True)
 
     def _last_mlp_input(self) -> Tap | None:
         layer, hooks = self.request.layers[-1], self.host.hooks
@@ -108,15 +107,3 @@ class Lineariser:
         if self._trim_last_mlp and undisturbed and not (self.check_is_due or self.needs_whole_graph):
             return self.plan.described[layer].mlp_input if layer in self.plan.described else None
         return None
-
-    def _branch_guards(self) -> list[tuple[Tap, Edit]]:
-        """A branch whose output is off the graph has lost its derivative, which autograd would report as zero."""
-
-        def guard(site: str, x: Tensor) -> None:
-            if isinstance(x, Tensor) and not x.requires_grad and x.any():
-                raise missing_derivative(f"{site} is not on the gradient's path")
-
-        if self.host.hooks.all:  # A hook may detach a branch on purpose.
-            return []
-        sites = (f"blocks.{layer}.hook_{part}_out" for layer in self.request.layers for part in ("attn", "mlp"))
-        return [(self.host.tap(site), partial(guard, site)) for site in sites if self.host.has_point(site)]

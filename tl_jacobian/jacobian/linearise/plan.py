@@ -7,6 +7,7 @@ import warnings
 from tl_jacobian.core.fallback import SlowRouteWarning, attempt
 from tl_jacobian.host.blocks import Block
 from tl_jacobian.host.describe import describe_block
+from tl_jacobian.host.freezing import Freezer
 from tl_jacobian.host.model import Host
 from tl_jacobian.jacobian.request import Request
 
@@ -16,6 +17,7 @@ class Plan:
 
     def __init__(self, host: Host, request: Request) -> None:
         self._host, self._method = host, request.method
+        self.freeze, self.freezer = request.freeze, Freezer(host, request.freeze, request.layers)
         self.described: dict[int, Block] = {}
         self.reasons: dict[int, str] = {}
         self.unreplayable: set[int] = set()

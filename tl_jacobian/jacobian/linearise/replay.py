@@ -38,7 +38,7 @@ def replays(
         if not blocks:
             break
         with attempt(), host.hooks.muted(lambda hook, mute=mute: mute and not hook.portable):  # type: ignore[misc]
-            groups = list(_replay(host, blocks, graph_bytes))
+            groups = list(_replay(host, plan, blocks, graph_bytes))
             for block in blocks:
                 parts = [(rows, graphs[block.layer]) for rows, graphs in groups]
                 values = block.batch.token(block.graph.output)
@@ -56,7 +56,9 @@ def _can_be_checked(host: Host, block: BlockPass) -> bool:
     return vouched and block.batch.tokens is not None and block.stream.shape[1] > 1
 
 
-def _replay(host: Host, blocks: Sequence[BlockPass], graph_bytes: int) -> Iterator[tuple[list[int], dict[int, Graph]]]:
+def _replay(
+    host: Host, plan: Plan, blocks: Sequence[BlockPass], graph_bytes: int
+) -> Iterator[tuple[list[int], dict[int, Graph]]]:
     """For each group of rows with one length and position, each block's graph."""
     batch = blocks[0].batch
     assert batch.tokens is not None
@@ -86,6 +88,6 @@ def _replay(host: Host, blocks: Sequence[BlockPass], graph_bytes: int) -> Iterat
             n_keys=position + 1,
         )
         past = whole.extended().crop(position) if position else None
-        with capture.watching(), torch.enable_grad():
+        with capture.watching(), plan.freezer.frozen(), torch.enable_grad():
             host.run(token, **CachedPass(host, token, past).options)
         yield rows, {block.layer: block.graph for block in replayed}

@@ -11,30 +11,37 @@ from torch import Tensor
 from tl_jacobian.host.batching import Batcher, real_tokens
 from tl_jacobian.host.prompts import Tokens
 from tl_jacobian.host.taps import Tap
+from tl_jacobian.jacobian.head import Head
 from tl_jacobian.jacobian.linearise.capture import Batch
-from tl_jacobian.jacobian.linearise.choose import Linearised
+from tl_jacobian.jacobian.linearise.linearised import Linearised
 from tl_jacobian.jacobian.linearise.lineariser import Lineariser
 
 
 class Sweep:
     """`positions` has the token of interest in each prompt."""
 
-    def __init__(self, lineariser: Lineariser, prompts: Sequence[Tokens], positions: Sequence[int]) -> None:
-        self._lineariser, self._positions = lineariser, positions
+    def __init__(
+        self, lineariser: Lineariser, prompts: Sequence[Tokens], positions: Sequence[int], head: Head | None
+    ) -> None:
+        self._lineariser, self._positions, self._head = lineariser, positions, head
+        self.reasons = lineariser.plan.reasons
         needed = [position + 1 for position in positions]
         self._batcher = Batcher(lineariser.host, prompts, stop=lineariser.request.layers.stop, needed=needed)
         self.prompts = self._batcher.prompts
 
-    def linearise(self, order: Sequence[int]) -> Iterator[Linearised]:
+    def linearise(self, order: Sequence[int], *, for_matrices: bool = True) -> Iterator[Linearised]:
         """Operators for these prompts, which must come longest first, a batch at a time."""
         done = 0
         while done < len(order):
-            size = self._batch_tokens()
+            size = self._batch_tokens(for_matrices)
             rows, tokens = next(self._batcher.batches(size, order=order[done : done + size]))
             done += len(rows)
-            yield self._linearise(rows, tokens)
+            batch = self._linearise(rows, tokens)
+            if self._head and batch.final_stream is not None:
+                batch.head = self._head.operators(batch.final_stream)
+            yield batch
 
-    def _batch_tokens(self) -> int:
+    def _batch_tokens(self, for_matrices: bool) -> int:
         """Each batch is sized by what the earlier ones have shown."""
         lineariser, host = self._lineariser, self._lineariser.host
         if lineariser.check_is_due:  # It costs a backward pass, so it gets one prompt.
@@ -42,7 +49,9 @@ class Sweep:
         n_layers = len(lineariser.request.layers)
         n_graphs = n_layers if lineariser.needs_whole_graph else len(lineariser.plan.reasons)
         size = host.batch_tokens(lineariser.memory, (n_graphs + 1) * host.token_bytes)
-        return min(size, max(1, 2**14 // host.d_model)) if n_graphs else size  # Autograd gains little from a batch.
+        if n_graphs:  # A graph that is pulled d times gains little from a batch.
+            return min(size, max(1, 2**14 // host.d_model) if for_matrices else 512)
+        return size
 
     def _linearise(self, rows: list[int], tokens: Int[Tensor, "prompt pos"]) -> Linearised:
         lineariser, host = self._lineariser, self._lineariser.host

@@ -1,0 +1,155 @@
+"""Derivatives that no product of one-token Jacobians gives: from other tokens, or through an unusual head."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from typing import Literal
+
+import torch
+from jaxtyping import Bool, Float
+from torch import Tensor
+from torch.autograd.graph import GradientEdge
+
+from tl_jacobian.core.fallback import attempt
+from tl_jacobian.core.forward_mode import by_forward_mode
+from tl_jacobian.core.gradients import ancestors
+from tl_jacobian.host.batching import Batcher, real_tokens
+from tl_jacobian.host.freezing import Freezer
+from tl_jacobian.host.independence import pass_tolerance
+from tl_jacobian.host.model import Host
+from tl_jacobian.host.prompts import Tokens
+from tl_jacobian.host.taps import Edit, Tap, attached
+from tl_jacobian.jacobian.head import Head
+from tl_jacobian.jacobian.linearise.capture import Batch
+from tl_jacobian.jacobian.linearise.graph import Graph, Stream, mark_input, vectors_at_once
+from tl_jacobian.jacobian.linearise.linearised import Linearised
+from tl_jacobian.jacobian.linearise.verify import branch_guards, no_path
+from tl_jacobian.jacobian.operator import Vectors
+from tl_jacobian.jacobian.request import Request
+
+
+class Across:
+    """Supplies autograd through whole passes. `sources` has the nudged token of each prompt."""
+
+    def __init__(
+        self,
+        host: Host,
+        request: Request,
+        prompts: Sequence[Tokens],
+        positions: Sequence[int],
+        sources: Sequence[int] | Literal["all"],
+        head: Head | None,
+        memory: float | None,
+    ) -> None:
+        reason = "it crosses tokens" if sources != positions else "the model's head is hooked or unusual"
+        if request.method == "closed_form":
+            raise ValueError(f'this derivative has no closed form, because {reason}. Pass method="auto".')
+        self.reasons = dict.fromkeys(request.layers, reason)
+        self._host, self._request, self._head, self._memory = host, request, head, memory
+        self._positions, self._sources = positions, sources
+        self._freezer = Freezer(host, request.freeze, request.layers)
+        self._to_own_logits = head is not None and not head.has_formula
+        stop = None if self._to_own_logits else request.layers.stop
+        self._batcher = Batcher(host, prompts, stop=stop, needed=[position + 1 for position in positions])
+        self.prompts = self._batcher.prompts
+        self._forward_mode: bool | None = None if all(hook.description for hook in host.hooks.all) else False
+
+    def graph_bytes(self, order: Sequence[int]) -> int:
+        return sum(len(self.prompts[row]) for row in order) * self._token_bytes
+
+    def linearise(self, order: Sequence[int], *, for_matrices: bool = True) -> Iterator[Linearised]:
+        """A graph for each batch. One that will be pulled d times gains nothing from being large."""
+        for batch in self._batches(order, 2**14 // self._host.d_model if for_matrices else 512, self._token_bytes):
+            yield self._linearise(batch)
+
+    def push(
+        self, order: Sequence[int], vectors: Callable[[list[int]], Vectors]
+    ) -> Iterator[tuple[list[int], Vectors]]:
+        """J @ v for each batch. One vector goes in forward mode, once the first prompt has shown that to be right."""
+        rest = list(order)
+        for limit in (1, 1024) if self._forward_mode is None else (1024,):
+            if self._forward_mode is False or vectors(rest[:1]).shape[1] > 1:
+                break
+            for batch in self._batches(rest[:1] if limit == 1 else list(rest), limit, 0):
+                with attempt(lambda _: setattr(self, "_forward_mode", False)):
+                    pushed = self._push_forward(batch, vectors(batch.numbers))
+                    self._forward_mode = True
+                if not self._forward_mode:
+                    break
+                rest = rest[len(batch.numbers) :]
+                yield batch.numbers, pushed
+            if not rest:
+                return
+        for part in self.linearise(rest, for_matrices=False):
+            yield part.batch.numbers, part.end_to_end().push(vectors(part.batch.numbers))
+
+    @property
+    def _token_bytes(self) -> int:
+        return len(self._request.layers) * self._host.token_bytes
+
+    def _batches(self, order: Sequence[int], limit: int, extra_bytes: int) -> Iterator[Batch]:
+        size = self._host.batch_tokens(self._memory, extra_bytes + 16 * self._host.d_vocab_out * self._to_own_logits)
+        size = min(size, max(1, limit)) if self._host.device.type == "cpu" or limit < 512 else size
+        for rows, tokens in self._batcher.batches(size, order=order):
+            indices = torch.tensor([self._positions[row] for row in rows])
+            yield Batch(rows, indices, real_tokens(self.prompts, rows), tokens)
+
+    def _nudged(self, batch: Batch) -> Bool[Tensor, "prompt pos"]:
+        if isinstance(self._sources, str):
+            return batch.real
+        return torch.arange(batch.real.shape[1]) == torch.tensor([self._sources[row] for row in batch.numbers])[:, None]
+
+    def _run(self, batch: Batch, edits: Sequence[tuple[Tap, Edit]]) -> Float[Tensor, "prompt 1 width"]:
+        """The token's final stream, or its centred logits if the head has no formula."""
+        host, rows = self._host, torch.arange(len(batch.numbers))
+        assert batch.tokens is not None
+        with self._freezer.frozen():
+            if self._to_own_logits:
+                with attached(edits):
+                    output = host.forward(batch.tokens)[rows, batch.indices].to(host.work_dtype)
+                output = output - output.mean(-1, keepdim=True)
+            else:
+                output = host.read(batch.tokens, {0: Tap(host.stream(self._request.layers.stop))}, edits)[0]
+                output = output[rows, batch.indices].flatten(1)
+        batch.check_finite(output.detach(), "the output")
+        return output[:, None]
+
+    def _linearise(self, batch: Batch) -> Linearised:
+        host, layers = self._host, self._request.layers
+        inputs: dict[int, GradientEdge] = {}
+        streams: list[Stream] = []
+
+        def mark(layer: int, stream: Stream) -> Stream:
+            streams[:] = [stream.detach()]
+            copy, inputs[layer] = mark_input(stream, connected=layer > layers.start)
+            return copy
+
+        marks = [(Tap(host.stream(layer)), partial(mark, layer)) for layer in layers]
+        with torch.enable_grad():
+            output = self._run(batch, [*marks, *branch_guards(host, self._request)])
+        first = inputs[layers.start]
+        if not any(node is first.node for node in ancestors(output)):
+            raise no_path(f"layers {layers[0]} to {layers[-1]}")
+        at_once = vectors_at_once(host, streams[0], host.budget(self._memory))
+        whole = Graph(first, streams[0].shape, self._nudged(batch), output, 0 * batch.indices, at_once, inputs)
+        head = self._head.operators(output.detach()[:, 0]) if self._head and self._head.has_formula else None
+        return Linearised(batch, whole=whole, head=head)
+
+    def _push_forward(self, batch: Batch, v: Vectors) -> Vectors:
+        host, nudged = self._host, self._nudged(batch)
+
+        def function(size: Tensor) -> list[Tensor]:
+            def nudge(stream: Stream) -> Stream:
+                return stream + (nudged.to(stream)[..., None] * (size * v.to(size)).to(stream)).view(stream.shape)
+
+            return [self._run(batch, [(Tap(host.stream(self._request.layers.start)), nudge)])]
+
+        like = torch.zeros((), dtype=host.work_dtype, device=host.device)
+        found = by_forward_mode(function, like, None if self._forward_mode else pass_tolerance(host.dtype))
+        (value,), (slope,) = found.values, found.slopes
+        assert slope is not None
+        slope = slope.to(host.work_dtype)
+        for operator in self._head.operators(value[:, 0]) if self._head and self._head.has_formula else ():
+            slope = operator.push(slope)
+        return slope
