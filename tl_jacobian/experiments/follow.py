@@ -1,0 +1,271 @@
+"""Where does a steering vector go?"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import cache, partial
+from typing import TYPE_CHECKING, Any, Literal
+
+import numpy
+import pandas as pd
+import torch
+from jaxtyping import Bool, Float, Int
+from torch import Tensor
+
+from tl_jacobian.core import plotting
+from tl_jacobian.core.checks import check_choice, check_int
+from tl_jacobian.core.runs import progress_bar
+from tl_jacobian.core.subspace import Subspace
+from tl_jacobian.core.table import Table
+from tl_jacobian.experiments.first_order import FirstOrder
+from tl_jacobian.host.batching import Batcher, longest_first
+from tl_jacobian.host.ignored import check_editable
+from tl_jacobian.host.model import Host
+from tl_jacobian.host.prompts import Prompts, Tokens, token_text
+from tl_jacobian.host.readout import Readout
+from tl_jacobian.host.sites import is_embedding, site_layer
+from tl_jacobian.host.taps import Edit, Tap, attached
+from tl_jacobian.logits.columns import centred
+from tl_jacobian.steering import EditHook, Positions, read_direction, read_positions
+from tl_jacobian.steering.positions import read_edited_prompts
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
+MEAN = -1  # In place of a prompt's number.
+_TOKEN_COLUMNS = ["prompt", "place", "promotes", "promotion", "suppresses", "suppression"]
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class FollowedDirection(Table):
+    """A row for each `prompt`, `layer` and `position`, about the change in that block's output at that `token`.
+
+    `gain` is the change's norm over the direction's. `cosine` is with the direction, and is NaN where nothing changes
+    or the direction does not have the stream's width. `top_tokens()` reads `logit_changes`.
+    """
+
+    logit_changes: pd.DataFrame
+
+    def final_gains(self) -> pd.Series:
+        """For each prompt, the gain at its last token after the last block."""
+        return self.table.groupby("prompt")["gain"].last()
+
+    def top_tokens(self, prompt: int | None = None) -> pd.DataFrame:
+        """The tokens whose centred logits, at the last position, rise and fall most for each unit of strength.
+
+        It is for one `prompt`, or by default for the mean change over all. It is empty if those logits do not move.
+        """
+        number = MEAN if prompt is None else self._number(prompt)
+        rows = self.logit_changes[self.logit_changes["prompt"] == number]
+        return rows.drop(columns="prompt").reset_index(drop=True)
+
+    def plot(self, ax: Axes | None = None, *, prompt: int = 0, value: Literal["gain", "cosine"] = "gain") -> Axes:
+        """A layer x token map of one prompt's `gain` or `cosine`. Tokens that the edit does not reach are blank."""
+        from matplotlib import colors
+
+        check_choice("value", value, ("gain", "cosine"))
+        number = self._number(prompt)
+        rows = self.table[self.table["prompt"] == number]
+        grid = rows.assign(gain=rows["gain"].where(rows["gain"] > 0)).pivot(
+            index="layer", columns="position", values=value
+        )
+        tokens = rows.groupby("position")["token"].first().tolist()
+        if ax is None:
+            ax = plotting.panels(1, 1, (min(16, max(6, 2.5 + 0.25 * len(tokens))), 4.6))[1][0]
+        title = f"Steering at {self.provenance.options['at']}, to first order: prompt {number}"
+        plotting.axes(ax, "token", "after block", title)
+        # Gains that span orders of magnitude would otherwise show only the edited token.
+        wide = grid.max(axis=None) > 30 * grid.min(axis=None)
+        style: dict[str, Any] = {
+            "gain": {"cmap": plotting.SEQUENTIAL, "norm": colors.LogNorm() if wide else colors.Normalize(0)},
+            "cosine": {"cmap": plotting.DIVERGING, "norm": colors.Normalize(-1, 1)},
+        }[value]
+        extent = (-0.5, len(tokens) - 0.5, grid.index[0] - 0.5, grid.index[-1] + 0.5)
+        image = ax.imshow(grid.to_numpy(), origin="lower", aspect="auto", extent=extent, **style)
+        shown = range(len(tokens) - 1, -1, -(1 + len(tokens) // 80))[::-1]
+        ax.set_xticks(shown, [plotting.literal(tokens[place]) for place in shown], rotation=90, fontsize=8)
+        ax.set_yticks(grid.index[:: 1 + len(grid) // 20])
+        plotting.colour_bar(ax, image, "gain" if value == "gain" else "cosine with the direction")
+        return ax
+
+    def _number(self, prompt: int) -> int:
+        count = self.provenance.n_prompts
+        return check_int("prompt", prompt, -count, count - 1) % count
+
+    def __repr__(self) -> str:
+        gains, top = self.final_gains(), self.top_tokens()
+        spread = f" (median of {len(gains):,} prompts, {gains.min():.3g} to {gains.max():.3g})" * (len(gains) > 1)
+        logits = "does not move the last logits"
+        if len(top):
+            logits = f"most promotes {top['promotes'][0]!r} and suppresses {top['suppresses'][0]!r}"
+        return (
+            f"FollowedDirection({self.provenance.model}, from {self.provenance.options['at']}: gain "
+            f"{gains.median():.3g} at the last token after block {self.table['layer'].max()}{spread}; {logits})"
+        )
+
+
+def follow(
+    model: Any,
+    prompts: Prompts,
+    direction: Float[Tensor, " d"] | Subspace,
+    *,
+    at: str | None = None,
+    positions: Positions = None,
+    top: int = 10,
+    progress: bool = True,
+) -> FollowedDirection:
+    """Carry the edit that `steer` makes through the later blocks and tokens, to first order, in one pass.
+
+    The change is the derivative by `steer`'s strength, at zero. `steering_response` says how far that holds.
+
+    Args:
+        model: a TransformerBridge or HookedTransformer. It is measured as it is hooked now.
+        prompts: texts or token ids.
+        direction, at, positions: as in `steer`. Each prompt may have its own positions.
+        top: how many of the most promoted and most suppressed tokens to keep.
+        progress: show a progress bar.
+
+    Returns:
+        A table of the `gain` and `cosine` at every token, from the block of `at` to the last. It has `final_gains()`,
+        `top_tokens()` and `plot()`.
+
+    Example:
+        >>> followed = tj.follow(model, prompts, vector, at="blocks.6.hook_resid_pre")
+        >>> gains, tokens = followed.final_gains(), followed.top_tokens()
+    """
+    host = Host(model)
+    vector, site = read_direction(direction, at)
+    if not vector.any():
+        raise ValueError("direction is zero, and steers nothing.")
+    top = min(check_int("top", top, 1), host.d_vocab_out)
+    selection = read_positions(positions)
+    tokens, chosen = read_edited_prompts(host, prompts, selection)
+    spell = cache(partial(token_text, host))
+    measures: dict[int, Tensor] = {}
+    changes: list[tuple[Any, ...]] = []
+    with host.measuring(), progress_bar(len(tokens), "Following", "prompt", progress) as bar:
+        follower, total = _Follower(host, site, vector), torch.zeros(host.d_vocab_out, dtype=torch.float64)
+        for rows, batch in follower.batches(tokens):
+            lengths = [len(tokens[row]) for row in rows]
+            edited = None if selection is None else _flags([chosen[row] or () for row in rows], lengths)
+            found, logits = follower.measure(batch, lengths, edited)
+            for row, length, own, change in zip(rows, lengths, found, logits):
+                measures[row] = own[:, :length]
+                if not measures[row][..., 0].isfinite().all() or not change.isfinite().all():
+                    raise ValueError(f"the change is not finite (NaN or infinity) for prompt {row}.")
+                changes += [(row, *entry) for entry in _extremes(change, top, spell)]
+            total += logits.sum(0)
+            bar.update(len(rows))
+    table = _table(tokens, [measures[row] for row in range(len(tokens))], follower.layers, spell)
+    if not table["gain"].any():
+        raise ValueError(f"this edit at {site} has no first-order effect on any block. Change at= or positions=.")
+    changes += [(MEAN, *entry) for entry in _extremes(total / len(tokens), top, spell)]
+    recorded = selection if selection is None or isinstance(selection, tuple) else tuple(chosen)
+    provenance = follower.first_order.routed(host.provenance(len(tokens), at=site, positions=recorded))
+    return FollowedDirection(table, provenance, pd.DataFrame(sorted(changes), columns=_TOKEN_COLUMNS))
+
+
+class _Follower:
+    """Runs batches with the edit, and measures the change in the output of each of `layers`."""
+
+    def __init__(self, host: Host, site: str, vector: Float[Tensor, " d"]) -> None:
+        self._host, self._site, self._tap = host, site, host.tap(site)
+        check_editable(site)
+        if site_layer(site) is None and not is_embedding(site):
+            raise ValueError(f"{site} is not before or inside a block. Change at=, or use steering_response.")
+        self.layers = range(site_layer(site) or 0, host.n_layers)
+        self._outputs = {layer: Tap(host.block_output(layer)) for layer in self.layers}
+        # A unit vector goes through, so that half precision neither overflows nor underflows.
+        self._size = float(vector.double().norm())
+        self._unit = (vector.double() / self._size).to(host.work_dtype)
+        self._readout = Readout(host)
+        self.first_order = FirstOrder(host, site)
+
+    def batches(self, prompts: Sequence[Tokens]) -> Iterator[tuple[list[int], Int[Tensor, "batch pos"]]]:
+        host, batcher, order = self._host, Batcher(self._host, prompts), longest_first(prompts)
+        graph_and_logits = 2 * len(self.layers) * host.token_bytes + (
+            0 if self._readout.faithful else 16 * host.d_vocab
+        )
+        while order:
+            # A check costs a backward pass, so it gets one prompt.
+            size = 1 if self.first_order.check_is_due else host.batch_tokens(extra_bytes=graph_and_logits) // 2
+            rows, tokens = next(batcher.batches(size, order=order))
+            order = order[len(rows) :]
+            yield rows, tokens
+
+    def measure(
+        self, tokens: Int[Tensor, "batch pos"], lengths: list[int], edited: Bool[Tensor, "batch pos"] | None
+    ) -> tuple[Float[Tensor, "batch layer pos 2"], Float[Tensor, "batch vocab"]]:
+        """Each gain and cosine, and the change in the centred last logits."""
+        expansion = self.first_order.expand(partial(self._run, tokens, lengths, edited), len(tokens))
+        *streams, logits = (
+            (torch.zeros_like(value) if slope is None else slope).to(self._host.work_dtype)
+            for value, slope in zip(expansion.values, expansion.slopes)
+        )
+        found = torch.stack([self._gain_and_cosine(change).cpu() for change in streams], 1)
+        return found, self._size * centred(logits.cpu().double())
+
+    def _gain_and_cosine(self, change: Float[Tensor, "batch pos *width"]) -> Float[Tensor, "batch pos 2"]:
+        """Where blocks pass several streams along, the direction stands for itself in each, as `steer` adds it."""
+        change = change.reshape(*change.shape[:2], -1, change.shape[-1])
+        gain = change.flatten(2).norm(dim=-1) / change.shape[2] ** 0.5
+        if change.shape[-1] != len(self._unit):
+            return torch.stack([gain, gain * torch.nan], -1)
+        return torch.stack([gain, ((change @ self._unit.to(change)).mean(-1) / gain).clamp(-1, 1)], -1)
+
+    def _run(self, tokens: Tensor, lengths: list[int], edited: Tensor | None, strength: Tensor) -> list[Tensor]:
+        """The blocks' outputs, and then each prompt's last logits."""
+        host, readout, reached = self._host, self._readout, []
+        streams: list[Tensor] = []
+
+        def change(x: Tensor) -> Tensor:
+            reached.append(True)
+            step = (strength * self._unit).to(x)
+            if edited is None or x.shape[:2] != edited.shape:  # The hook goes on to refuse a site of another shape.
+                return step
+            return edited.to(x).view(*edited.shape, *[1] * (x.ndim - 2)) * step
+
+        hook = EditHook("follow", self._site, len(self._unit), change, None if edited is None else slice(0, None, 1))
+        edits: list[tuple[Tap, Edit]] = [(tap, lambda x: streams.append(x.clone())) for tap in self._outputs.values()]
+        last = torch.arange(len(tokens)), torch.tensor(lengths) - 1
+        with attached([(self._tap, hook), *edits]):
+            if readout.faithful:
+                logits = readout.logits(host.read(tokens, {0: readout.tap})[0][last])
+            else:
+                logits = host.forward(tokens)[last]
+        if not reached:
+            raise ValueError(f"the forward pass of {host.name} never reaches {self._site}. Change at=.")
+        if [stream.shape[:2] for stream in streams] != [tokens.shape] * len(self.layers):
+            raise ValueError(f"the blocks of {host.name} do not each write one stream for each token.")
+        return [*streams, logits]
+
+
+def _flags(chosen: Sequence[tuple[int, ...]], lengths: Sequence[int]) -> Bool[Tensor, "batch pos"]:
+    flags = torch.zeros(len(lengths), max(lengths), dtype=torch.bool)
+    for row, positions, length in zip(flags, chosen, lengths):
+        row[[position % length for position in positions]] = True
+    return flags
+
+
+def _extremes(change: Float[Tensor, " vocab"], top: int, spell: Any) -> list[tuple[Any, ...]]:
+    if not change.any():
+        return []
+    pairs = zip(change.topk(top).indices.tolist(), change.topk(top, largest=False).indices.tolist())
+    return [
+        (place, spell(high), float(change[high]), spell(low), float(change[low]))
+        for place, (high, low) in enumerate(pairs)
+    ]
+
+
+def _table(
+    prompts: Sequence[Tokens], measures: Sequence[Float[Tensor, "layer pos 2"]], layers: range, spell: Any
+) -> pd.DataFrame:
+    gain, cosine = torch.cat([measure.flatten(0, 1) for measure in measures]).double().T.numpy()
+    columns = {
+        "prompt": numpy.repeat(numpy.arange(len(prompts)), [len(layers) * len(prompt) for prompt in prompts]),
+        "layer": numpy.concatenate([numpy.repeat(layers, len(prompt)) for prompt in prompts]),
+        "position": numpy.concatenate([numpy.tile(numpy.arange(len(prompt)), len(layers)) for prompt in prompts]),
+        "token": [text for prompt in prompts for text in list(map(spell, prompt)) * len(layers)],
+    }
+    return pd.DataFrame({**columns, "gain": gain, "cosine": cosine})
