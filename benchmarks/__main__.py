@@ -2,12 +2,18 @@
 
 import argparse
 
-from benchmarks import factors, findings, jacobians, logits, results, scale, spectra, steering
+from benchmarks import factors, findings, jacobians, logits, operators, release, results, scale, spectra, steering
 from benchmarks.harness import Bench
 
 SUITES = {
     "jacobians": jacobians.run,
     "autograd": jacobians.against_autograd,
+    "release": release.run,
+    "unknown_hook": release.unknown_hook,
+    "operators": operators.run,
+    "ranks": operators.ranks,
+    "parts": operators.parts,
+    "operator_memory": operators.growth,
     "spectra": spectra.run,
     "logits": logits.run,
     "square": logits.square,

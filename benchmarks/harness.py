@@ -2,6 +2,7 @@
 
 import threading
 import time
+import warnings
 from functools import cached_property
 
 import psutil
@@ -68,6 +69,7 @@ def forward(model, tokens, batch_tokens=1024):
 class Bench:
     def __init__(self, name, prose, small):
         quiet_host()
+        warnings.simplefilter("ignore", tj.SlowRouteWarning)
         self.name, self.prose, self.small = name, prose, small
 
     @cached_property

@@ -13,6 +13,13 @@ def run(bench):
     plain, base = f"layer_jacobians, {n} x 64 tokens", "forward pass"
     compare(plain, base, lambda: tj.layer_jacobians(model, tokens, **QUIET), lambda: forward(model, tokens))
 
+    compare(
+        f"groups=8, {n} x 64 tokens",
+        "without groups",
+        lambda: tj.layer_jacobians(model, tokens, groups=8, **QUIET),
+        lambda: tj.layer_jacobians(model, tokens, **QUIET),
+    )
+
     n = bench.count(128)
     tokens, (ragged, lengths) = tokens[:n], bench.ragged(n)
     limit = seconds(lambda: forward(model, tokens))
@@ -30,6 +37,7 @@ def run(bench):
         "isolated": lambda: tj.layer_jacobians(model, tokens, context="isolated", **QUIET),
         "record_jacobians": record,
         "under steer": lambda: hooked(tj.steer(direction, at=bench.site)),
+        "under an unknown hook that adds a vector": lambda: hooked([(bench.site, lambda x, hook: x + direction)]),
         "under ablate": lambda: hooked(tj.ablate(direction, at=bench.site)),
     }
     for name, call in work.items():

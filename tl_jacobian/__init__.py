@@ -12,6 +12,7 @@ from tl_jacobian.experiments.ablation import ablate_channel
 from tl_jacobian.experiments.communities import residual_communities
 from tl_jacobian.experiments.decoding import decode_channel
 from tl_jacobian.experiments.features import channel_overlap
+from tl_jacobian.experiments.follow import follow
 from tl_jacobian.experiments.inverse import smallest_edit
 from tl_jacobian.experiments.maps import layer_maps
 from tl_jacobian.experiments.response import steering_response
@@ -26,6 +27,7 @@ from tl_jacobian.host.twin import untrained_twin
 from tl_jacobian.jacobian.api import cumulative_jacobian, layer_jacobians, prompt_jacobians
 from tl_jacobian.jacobian.compare import compare_stacks, convergence_curve
 from tl_jacobian.jacobian.cumulative import CumulativeJacobian
+from tl_jacobian.jacobian.lens.api import fit_jacobian_lens
 from tl_jacobian.jacobian.parts import RankAttribution, attribute_rank
 from tl_jacobian.jacobian.per_prompt import PromptJacobians
 from tl_jacobian.jacobian.prompt_ranks import PromptRanks
@@ -68,9 +70,11 @@ __all__ = [
     "cumulative_jacobian",
     "decode_channel",
     "factor_subspaces",
+    "fit_jacobian_lens",
     "fit_linear_generator",
     "fit_linear_generators",
     "fit_probe",
+    "follow",
     "layer_jacobians",
     "layer_maps",
     "load",

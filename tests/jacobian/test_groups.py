@@ -87,3 +87,4 @@ def test_each_prompt_may_have_its_own_position(model):
     stack = tj.layer_jacobians(model, PROMPTS, position=torch.tensor(positions))
     assert error(stack.matrices, torch.stack(layers).mean(0)) < 1e-9
     assert error(tj.cumulative_jacobian(model, PROMPTS, position=positions).matrix, torch.stack(whole).mean(0)) < 1e-9
+    assert error(tj.convergence_curve(model, PROMPTS, position=positions).stack.matrices, stack.matrices) < 1e-9

@@ -94,6 +94,8 @@ class Freezer:
                 func in (torch.gather, Tensor.gather, torch.topk, Tensor.topk) and args[0].ndim == 2
             ):
                 return func(args[0].detach(), *args[1:], **kwargs)
+            if func in (torch.sigmoid, Tensor.sigmoid) and args[0].shape[1:] == (1,):  # A shared expert's weight.
+                return func(args[0].detach())
             if func is functional.scaled_dot_product_attention:
                 return func(args[0].detach(), args[1].detach(), *args[2:], **kwargs)
         if "gates" in self._kinds:

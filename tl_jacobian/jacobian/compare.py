@@ -6,15 +6,17 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
+import numpy
 import pandas as pd
 import torch
 
 from tl_jacobian.core import plotting
+from tl_jacobian.core.checks import seeded
 from tl_jacobian.core.merging import merge
 from tl_jacobian.core.provenance import Provenance
 from tl_jacobian.core.table import Table
 from tl_jacobian.host.model import Host
-from tl_jacobian.host.prompts import Prompts, read_prompts
+from tl_jacobian.host.prompts import Prompts, read_prompts, resolve_position
 from tl_jacobian.jacobian import plots
 from tl_jacobian.jacobian.api import layer_jacobians
 from tl_jacobian.jacobian.stack import JacobianStack
@@ -74,16 +76,23 @@ def convergence_curve(
 ) -> Convergence:
     """How the rank of the product of means changes as the shuffled sample doubles.
 
-    Each prompt is run once. `options` go to `layer_jacobians`.
+    Each prompt is run once. `options` go to `layer_jacobians`, except `checkpoint` and `groups`.
     """
-    if "checkpoint" in options:
-        raise ValueError("convergence_curve makes several runs, and cannot keep them in one checkpoint=.")
+    for name in options.keys() & {"checkpoint", "groups"}:
+        raise ValueError(f"convergence_curve makes several runs, from one prompt up, and cannot take {name}=.")
     tokens = read_prompts(Host(model), prompts, max_tokens=max_tokens)
-    order = torch.randperm(len(tokens), generator=torch.Generator().manual_seed(seed)).tolist()
-    stack = layer_jacobians(model, [tokens[order[0]]], **options)
+    order = torch.randperm(len(tokens), generator=seeded(seed)).tolist()
+    position = options.pop("position", -1)
+    positions = resolve_position(tokens, position)
+
+    def run(rows: list[int]) -> JacobianStack:
+        own = [positions[row] for row in rows] if numpy.ndim(position) else position
+        return layer_jacobians(model, [tokens[row] for row in rows], position=own, **options)
+
+    stack = run(order[:1])
     rows = [(1, stack.cumulative().effective_rank())]
     while more := order[stack.n_prompts : 2 * stack.n_prompts]:
-        stack = merge([stack, layer_jacobians(model, [tokens[index] for index in more], **options)])
+        stack = merge([stack, run(more)])
         rows.append((stack.n_prompts, stack.cumulative().effective_rank()))
     table = pd.DataFrame(rows, columns=["n_prompts", "effective_rank"])
     return Convergence(table, stack.provenance.with_options(seed=seed), stack)

@@ -187,11 +187,11 @@ def _by_hooks(job: Job, layer: int, heads: bool, memory: float | None) -> Iterat
             yield name, mean_under(site, Tensor.detach)
     shape = _shape_if_editable(host, site := f"blocks.{layer}.attn.hook_z", layer) if heads else ()
     for head in range(shape[2] if len(shape) == 4 else 0):
-        chosen = (torch.arange(shape[2]) == head)[:, None]
-        yield (
-            f"L{layer}H{head}",
-            mean_under(site, lambda z, chosen=chosen: torch.where(chosen.to(z.device), z.detach(), z)),
-        )  # type: ignore[misc]
+        yield f"L{layer}H{head}", mean_under(site, partial(_detach_head, head))
+
+
+def _detach_head(head: int, z: Float[Tensor, "batch pos head d_head"]) -> Tensor:
+    return torch.where((torch.arange(z.shape[2], device=z.device) == head)[:, None], z.detach(), z)
 
 
 def _shape_if_editable(host: Host, site: str, layer: int) -> tuple[int, ...]:

@@ -17,7 +17,7 @@ from tl_jacobian.host.lens import jacobian_lens_class, lens_metadata
 from tl_jacobian.host.model import Host
 from tl_jacobian.host.prompts import Prompts, Tokens, read_prompts
 from tl_jacobian.host.taps import Tap
-from tl_jacobian.jacobian.api import stream_reader
+from tl_jacobian.jacobian.job import stream_reader
 from tl_jacobian.jacobian.lens.fitter import Fitter
 
 

@@ -20,11 +20,12 @@ from tl_jacobian.host.independence import pass_tolerance
 from tl_jacobian.host.model import Host
 from tl_jacobian.host.prompts import Tokens
 from tl_jacobian.host.taps import Edit, Tap, attached
+from tl_jacobian.jacobian.guards import branch_guards
 from tl_jacobian.jacobian.head import Head
 from tl_jacobian.jacobian.linearise.capture import Batch
 from tl_jacobian.jacobian.linearise.graph import Graph, Stream, mark_input, vectors_at_once
 from tl_jacobian.jacobian.linearise.linearised import Linearised
-from tl_jacobian.jacobian.linearise.verify import branch_guards, no_path
+from tl_jacobian.jacobian.linearise.verify import no_path
 from tl_jacobian.jacobian.operator import Vectors
 from tl_jacobian.jacobian.request import Request
 
@@ -126,8 +127,9 @@ class Across:
             return copy
 
         marks = [(Tap(host.stream(layer)), partial(mark, layer)) for layer in layers]
+        guards = [] if self._request.freeze else branch_guards(host, layers)
         with torch.enable_grad():
-            output = self._run(batch, [*marks, *branch_guards(host, self._request)])
+            output = self._run(batch, [*marks, *guards])
         first = inputs[layers.start]
         if not any(node is first.node for node in ancestors(output)):
             raise no_path(f"layers {layers[0]} to {layers[-1]}")

@@ -103,7 +103,8 @@ class Graph(Operator):
         return bool((sizes * later).max() > 1e-6 * sizes.max())
 
     def _identity(self) -> Vectors:
-        return torch.eye(self.width).expand(len(self), -1, -1)
+        """Of the smaller side."""
+        return torch.eye(min(self.width, self.d_out)).expand(len(self), -1, -1)
 
     def _pull(self, u: Vectors, inputs: list[GradientEdge]) -> list[Vectors]:
         results = []

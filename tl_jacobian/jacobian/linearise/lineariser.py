@@ -10,13 +10,13 @@ from tl_jacobian.core.fallback import attempt
 from tl_jacobian.host.model import Host
 from tl_jacobian.host.sites import site_layer
 from tl_jacobian.host.taps import Edit, Tap
+from tl_jacobian.jacobian.guards import branch_guards
 from tl_jacobian.jacobian.linearise.capture import Batch, Capture
 from tl_jacobian.jacobian.linearise.choose import Chooser
 from tl_jacobian.jacobian.linearise.graph import Stream
 from tl_jacobian.jacobian.linearise.linearised import Linearised
 from tl_jacobian.jacobian.linearise.plan import Plan
 from tl_jacobian.jacobian.linearise.replay import replays
-from tl_jacobian.jacobian.linearise.verify import branch_guards
 from tl_jacobian.jacobian.request import Request
 
 # The closed form faces autograd once in this many prompts. Its values are guarded on every prompt.
@@ -99,7 +99,9 @@ class Lineariser:
                 if all(block.layer != self.request.layers[-1] for block, _ in chooser.general):
                     return self.finish(chooser, rerun_hooks=True)
             self._trim_last_mlp = False
-        return self.finish(run(branch_guards(self.host, self.request)), rerun_hooks=True)
+        return self.finish(
+            run([] if self.request.freeze else branch_guards(self.host, self.request.layers)), rerun_hooks=True
+        )
 
     def _last_mlp_input(self) -> Tap | None:
         layer, hooks = self.request.layers[-1], self.host.hooks

@@ -2,17 +2,14 @@
 
 from __future__ import annotations
 
-from functools import cached_property, partial
+from functools import cached_property
 
 import torch
 from torch import Tensor
 
 from tl_jacobian.core.fallback import check_vectors
-from tl_jacobian.host.model import Host
-from tl_jacobian.host.taps import Edit, Tap
 from tl_jacobian.jacobian.linearise.capture import BlockPass
 from tl_jacobian.jacobian.operator import Operator
-from tl_jacobian.jacobian.request import Request
 
 # The error allowed, relative to what the block adds to the skip. float64 models are allowed more than their
 # rounding, because their norms and softmax often run in float32.
@@ -65,16 +62,3 @@ def no_path(blocks: str) -> ValueError:
         f"the output of {blocks} has no gradient path to its input, so there is nothing to measure. "
         "Remove the hook that detaches or replaces the residual stream there."
     )
-
-
-def branch_guards(host: Host, request: Request) -> list[tuple[Tap, Edit]]:
-    """A branch whose output is off the graph has lost its derivative, which autograd would report as zero."""
-
-    def guard(site: str, x: Tensor) -> None:
-        if isinstance(x, Tensor) and not x.requires_grad and x.any():
-            raise missing_derivative(f"{site} is not on the gradient's path")
-
-    if host.hooks.all or request.freeze:  # They may detach a branch on purpose.
-        return []
-    sites = (f"blocks.{layer}.hook_{part}_out" for layer in request.layers for part in ("attn", "mlp"))
-    return [(host.tap(site), partial(guard, site)) for site in sites if host.has_point(site)]
