@@ -12,11 +12,11 @@ from torch import Tensor
 from tl_jacobian.core.fallback import Failed, agree, attempt
 from tl_jacobian.host.batching import batches
 from tl_jacobian.host.cache import CachedPass, Past
-from tl_jacobian.host.independence import Independence, pass_tolerance
+from tl_jacobian.host.independence import SHORT_PREFIX, Independence, pass_tolerance
 from tl_jacobian.host.prompts import Tokens
 from tl_jacobian.logits.sources import Source, all_states
 
-FIRST_HORIZON = 32
+FIRST_HORIZON = 16
 
 
 class Continuation:
@@ -72,7 +72,9 @@ class Continuation:
             found = source.states(tokens, **CachedPass(source.host, tokens, past.select(slice(row, row + 1))).options)
             if not agree(found[0], plain.plain[:, len(prompt) :], plain.tolerance):
                 raise Failed("the cache does not reproduce a plain pass")
-            if row == 0 and not plain.of_later_tokens(min(map(len, prompts))):
+            # The cache of a long enough prompt has just shown this, since it was made in a shorter pass.
+            is_shown = len(prompt) >= SHORT_PREFIX and not source.host.is_half
+            if not (is_shown or plain.of_later_tokens(len(prompt))):
                 raise Failed("a token's state depends on the length of the pass")
         self._horizon += ahead
 

@@ -101,11 +101,13 @@ class BlockMap:
         return [self.branches] if self.parallel else [(branch,) for branch in self.branches]
 
     def push(self, x: Vectors) -> Vectors:
+        x = x.contiguous()
         for stage in self.stages:
             x = sum((branch.push(x) for branch in stage), x)
         return self.scale * x
 
     def pull(self, y: Vectors) -> Vectors:
+        y = y.contiguous()  # An expanded vector would be multiplied a prompt at a time.
         for stage in reversed(self.stages):
             y = sum((branch.pull(y) for branch in stage), y)
         return self.scale * y
