@@ -220,3 +220,15 @@ def test_what_cannot_fit_or_multiply_is_refused(model, monkeypatch):
     monkeypatch.setattr("tl_jacobian.core.checks.free_memory", lambda device: 10_000)
     with pytest.raises(ValueError, match=r"5 Jacobians of 50 x 16 needs.*ranks"):
         operator.dense()
+
+
+def test_an_interrupt_leaves_the_model_as_it_was(model, monkeypatch):
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    operator, before = tj.prompt_jacobians(model, RAGGED, memory=1e-6), models.state(model)
+    monkeypatch.setattr("tl_jacobian.jacobian.per_prompt.rank_rows", interrupt)
+    with pytest.raises(KeyboardInterrupt) as held:  # A notebook, too, holds on to the traceback.
+        operator.ranks()
+    assert held.tb
+    assert models.state(model) == before

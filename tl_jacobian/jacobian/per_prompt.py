@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from itertools import chain
 
 import pandas as pd
 import torch
@@ -46,13 +47,11 @@ class Store:
 
     @contextmanager
     def using(self, rows: Sequence[int]) -> Iterator[tuple[list[Linearised], list[int]]]:
-        """The kept operators of these prompts, and the other prompts, longest first."""
-        host, wanted = self.job.host, set(rows)
-        with host.measuring():
+        """Hold the model, and give the kept operators of these prompts, and the other prompts, longest first."""
+        wanted = set(rows)
+        with self.job.host.measuring():
             if self._weights.changed():
-                raise ValueError(
-                    "the weights have changed since these Jacobians were made. Call prompt_jacobians again."
-                )
+                raise ValueError("the weights have changed since these Jacobians were made. Make them again.")
             kept = [part for batch in self._kept if (part := batch.of_prompts(wanted))]
             others = self.job.longest_first(sorted(wanted.difference(*(part.batch.numbers for part in kept))))
             if others and not self._is_hooked_as_before():
@@ -62,23 +61,46 @@ class Store:
                 )
             yield kept, others
 
+    def for_each(self, rows: Sequence[int], description: str, use: Callable[[Linearised], object]) -> None:
+        """Call `use` on these prompts' operators, in parts that are small enough to multiply out."""
+        with (
+            self.using(rows) as (kept, others),
+            progress_bar(len(set(rows)), description, "prompt", self.progress) as bar,
+        ):
+            for batch in chain(kept, self.job.supplier.linearise(others)):
+                for part in batch.split():
+                    use(part)
+                    bar.update(len(part.batch.numbers))
+
+    def multiply(self, vectors: Mapping[int, Tensor], *, forward: bool) -> dict[int, Tensor]:
+        """For each prompt's `[vector, width]`, J @ v if `forward`, and else u @ J."""
+
+        def of(numbers: list[int]) -> Vectors:
+            return torch.stack([vectors[number] for number in numbers])
+
+        def product(batch: Linearised) -> tuple[list[int], Vectors]:
+            operator, numbers = batch.end_to_end(), batch.batch.numbers
+            return numbers, operator.push(of(numbers)) if forward else operator.pull(of(numbers))
+
+        supplier, found = self.job.supplier, {}
+        with (
+            self.using(list(vectors)) as (kept, others),
+            progress_bar(len(vectors), "Products", "prompt", self.progress) as bar,
+        ):
+            rest: Iterator[tuple[list[int], Vectors]] = map(product, supplier.linearise(others, for_matrices=False))
+            if forward and others and isinstance(supplier, Across):
+                rest = supplier.push(others, of)
+            for numbers, products in chain(map(product, kept), rest):
+                found.update(zip(numbers, products.cpu()))
+                bar.update(len(numbers))
+        return found
+
     def _is_hooked_as_before(self) -> bool:
         """The same hooks must also still do the same, since one may read a vector that has been changed."""
         job, now = self.job, Host(self.job.host.model)
         if not job.host.hooks.are_unchanged() or now.hooks.sites != job.host.hooks.sites:
             return False
         return not now.hooks.all or job.identify().behaviour == job.provenance.behaviour
-
-    def batches(self, rows: Sequence[int], description: str, *, for_matrices: bool) -> Iterator[Linearised]:
-        with (
-            self.using(rows) as (kept, others),
-            progress_bar(len(set(rows)), description, "prompt", self.progress) as bar,
-        ):
-            for source in (kept, self.job.supplier.linearise(others, for_matrices=for_matrices)):
-                for batch in source:
-                    for part in batch.split() if for_matrices else [batch]:
-                        yield part
-                        bar.update(len(part.batch.numbers))
 
 
 class PromptJacobians:
@@ -135,9 +157,12 @@ class PromptJacobians:
             "Index fewer prompts, or use @, mean() or ranks().",
         )
         result = torch.empty(len(self._rows), job.d_out, job.d_in, dtype=job.host.work_dtype)
-        for batch in self._store.batches(self._rows, "Matrices", for_matrices=True):
+
+        def keep(batch: Linearised) -> None:
             for number, matrix in zip(batch.batch.numbers, batch.end_to_end().dense()):
                 result[distinct[number]] = matrix.to(result)
+
+        self._store.for_each(self._rows, "Matrices", keep)
         return result.view(self.shape)
 
     def mean(self) -> CumulativeJacobian:
@@ -145,17 +170,19 @@ class PromptJacobians:
         if len(set(self._rows)) < len(self._rows):
             raise ValueError("these Jacobians repeat a prompt. Index each prompt once.")
         sums = self._job.new_sums()
-        for batch in self._store.batches(self._rows, "Mean", for_matrices=True):
-            sums.update(batch)
+        self._store.for_each(self._rows, "Mean", sums.update)
         with self._job.host.measuring():
             return self._job.mean(sums, sums.tally.routed(self.provenance, self._job.supplier.reasons))
 
     def ranks(self) -> PromptRanks:
         """Each prompt's effective and stable rank, for the map from each block to `stop`, or to the logits."""
         tally, rows = Tally(self._job.request), []
-        for batch in self._store.batches(self._rows, "Ranks", for_matrices=True):
+
+        def measure(batch: Linearised) -> None:
             tally.update(batch)
-            rows += rank_rows(batch, self._job.host.work_dtype)
+            rows.extend(rank_rows(batch, self._job.host.work_dtype))
+
+        self._store.for_each(self._rows, "Ranks", measure)
         table = pd.DataFrame(sorted(rows), columns=["prompt", "layer", "effective_rank", "stable_rank"])
         return PromptRanks(table, tally.routed(self.provenance, self._job.supplier.reasons))
 
@@ -178,27 +205,15 @@ class PromptJacobians:
         result = torch.empty(count, flat.shape[1], d_found, dtype=job.host.work_dtype)
         places = _places(self._rows)
         while places:  # A prompt that was indexed twice takes two rounds.
-            place = {number: found.pop() for number, found in places.items()}
-            for numbers, part in self._parts(place, flat, forward):
-                result[[place[number] for number in numbers]] = part.to(result)
-            places = {number: found for number, found in places.items() if found}
+            place = {number: rows.pop() for number, rows in places.items()}
+            found = self._store.multiply({number: flat[row] for number, row in place.items()}, forward=forward)
+            for number, row in place.items():
+                result[row] = found[number]
+            places = {number: rows for number, rows in places.items() if rows}
         if not result.isfinite().all():
             raise ValueError("the product is not finite (NaN or infinity). Load the model in a wider dtype.")
         result = result.unflatten(1, (*lead, n_vectors)).movedim(0, -3)
         return result if self._has_prompt_axis else result[..., 0, :, :]
-
-    def _parts(self, place: dict[int, int], vectors: Vectors, forward: bool) -> Iterator[tuple[list[int], Vectors]]:
-        def of(numbers: list[int]) -> Vectors:
-            return vectors[[place[number] for number in numbers]]
-
-        supplier, rows = self._job.supplier, list(place)
-        if forward and isinstance(supplier, Across):
-            with self._store.using(rows) as (_, others):
-                yield from supplier.push(others, of) if others else ()
-            rows = sorted(set(rows) - set(others))
-        for batch in self._store.batches(rows, "Products", for_matrices=False) if rows else ():
-            operator, numbers = batch.end_to_end(), batch.batch.numbers
-            yield numbers, operator.push(of(numbers)) if forward else operator.pull(of(numbers))
 
     def __repr__(self) -> str:
         source, layers = self.provenance, self._job.request.layers

@@ -90,8 +90,8 @@ class Grid:
         self._check = SpotCheck(self.source, min(map(len, self.histories)) if serves_prefixes else None)
         # Groups of packs that can share a batch. Those that reach furthest go first, so that few need a check.
         if self.route == "trees":
-            layouts = [pack(self.futures, min(width, self._size)) for width in self._tree_widths()]
-            self._groups = [[[one] for one in sorted(packs, key=self._reach, reverse=True)] for packs in layouts]
+            packings = [pack(self.futures, min(width, self._size)) for width in self._tree_widths()]
+            self._groups = [[[one] for one in sorted(packs, key=self._reach, reverse=True)] for packs in packings]
             return
         whole = [Pack(list(f), [], [index], [len(f) - 1]) for index, f in enumerate(self.futures) if f]
         by_length = defaultdict(list)
