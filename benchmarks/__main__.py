@@ -2,7 +2,19 @@
 
 import argparse
 
-from benchmarks import factors, findings, jacobians, logits, operators, release, results, scale, spectra, steering
+from benchmarks import (
+    factors,
+    findings,
+    jacobians,
+    logits,
+    operators,
+    release,
+    results,
+    scale,
+    single_prompts,
+    spectra,
+    steering,
+)
 from benchmarks.harness import Bench
 
 SUITES = {
@@ -25,6 +37,8 @@ SUITES = {
     "llama": scale.llama,
     "imports": scale.imports,
     "bottleneck": findings.bottleneck,
+    "prompt_ranks": single_prompts.ranks,
+    "bottleneck_parts": single_prompts.parts,
 }
 SLOW = ("square", "growth", "llama", "bottleneck")
 

@@ -28,9 +28,3 @@ def parts(bench):
         widening = {part: f"{(rows['change'] > 0).sum()} of {len(rows)}" for part, rows in table.groupby("part")}
         print(f"{len(prompts)} prompts, rank {found.rank:.1f}; parts that raise it when held constant: {widening}")
         print(top.round(1).to_string(index=False), flush=True)
-
-
-def errors(bench):
-    """The product of means with its standard error, and the stability of its top directions."""
-    stack = tj.layer_jacobians(bench.model, bench.passages[: bench.count(64)], max_tokens=32, groups=8, **QUIET)
-    print(f"rank {stack.cumulative_ranks()[0]:.1f} ± {stack.rank_errors()[0]:.1f}, stability {stack.stability(7):.2f}")

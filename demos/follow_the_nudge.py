@@ -49,7 +49,7 @@ demo.show(effects.plot(marker="o", title=title, ylabel="change in the logit diff
 # %% [markdown]
 # ## Following a steering vector
 #
-# The vector is the difference between cheerful and gloomy replies. `follow` carries it through every token, to first order.
+# The vector is the difference between cheerful and gloomy replies. `follow` carries it through every token.
 
 # %%
 model, site, end = (

@@ -101,7 +101,9 @@ def test_an_mlp_wider_than_one_tile(name):
     setting = "d_mlp" if not models.BRIDGE else "n_inner" if name == "gpt2" else "intermediate_size"
     model, prompts = models.build(name, **{setting: 3100}), models.prompts(*[3, 4] * 4)
     stack = tj.layer_jacobians(model, prompts, method="closed_form")
-    assert error(stack.matrices, reference.means(model, prompts)[0]) < models.tolerance(name)
+    layers, whole = reference.means(model, prompts)
+    assert error(stack.matrices, layers) < models.tolerance(name)
+    assert error(tj.cumulative_jacobian(model, prompts, method="closed_form").matrix, whole) < models.tolerance(name)
 
 
 @pytest.mark.parametrize("seed", range(3))

@@ -66,9 +66,11 @@ def rank_rows(batch: Linearised, dtype: torch.dtype) -> list[tuple[int, int, flo
     """Prompt, layer, effective rank and stable rank. Both ranks need only a Gram matrix, in the model's precision."""
     keys, grams = [], []
     for layer, matrices in _from_each_layer(batch, dtype):
-        batch.batch.check_finite(matrices, f"the derivative from layer {layer}")
         keys += [(number, layer) for number in batch.batch.numbers]
-        grams += [(scaled := rescaled(matrix.clone())).T @ scaled for matrix in matrices]
+        # Rescaled in place, which also keeps the running product from overflowing.
+        found = [(scaled := rescaled(matrix)).T @ scaled for matrix in matrices]
+        batch.batch.check_finite(torch.stack([gram.diagonal() for gram in found]), f"the derivative from layer {layer}")
+        grams += found
     spectra = side_by_side(gram_spectrum, grams)
     return [(*key, spectrum.effective_rank(), spectrum.stable_rank()) for key, spectrum in zip(keys, spectra)]
 
@@ -85,5 +87,3 @@ def _from_each_layer(batch: Linearised, dtype: torch.dtype) -> Iterator[tuple[in
     for layer, block in reversed(batch.blocks.items()):
         product = block.dense().to(dtype) if product is None else block.after(product)
         yield layer, product
-        for matrix in product:
-            rescaled(matrix)

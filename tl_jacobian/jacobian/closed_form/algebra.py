@@ -14,11 +14,13 @@ from einops import einsum
 from jaxtyping import Float
 from torch import Tensor
 
-from tl_jacobian.jacobian.closed_form.kernels import Diagonal, Kernel, tiles
+from tl_jacobian.jacobian.closed_form.kernels import Diagonal, Kernel, indexed, tiles
 from tl_jacobian.jacobian.operator import Vectors
 
 # Up to this many prompts, multiplying out each one's matrices is cheaper than the fixed cost of the mean.
 FEW_PROMPTS = 3
+# From this many entries, a product for each prompt beats a batched one, whose buffer would not stay in the cache.
+LARGE_WEIGHT = 2**15
 
 
 @dataclass(frozen=True)
@@ -30,7 +32,7 @@ class Path:
     n_heads: int
 
     def head(self, index: int) -> Path:
-        kernel = type(self.kernel)(*(x[:, index, None] for x in vars(self.kernel).values()))
+        kernel = indexed(self.kernel, (slice(None), index, None))
         return Path(self.weight[index * len(self.weight) // self.n_heads, None], kernel, 1)
 
     def spread(self, x: Float[Tensor, "prompt vector kv_head*width"]) -> Tensor:
@@ -81,8 +83,13 @@ class BranchMap:
         return reduce(Tensor.add_, (path.rows(summed=summed) for path in self.paths))
 
     def dense(self) -> Float[Tensor, "prompt d_model d_model"]:
-        rows = self.rows()
-        return torch.bmm(self.out.expand(len(rows), -1, -1), rows).baddbmm_(self.writes.mT, self.reads)
+        matrices = self.writes.mT @ self.reads
+        if self.out.numel() < LARGE_WEIGHT:
+            return matrices.baddbmm_(self.out.expand(len(matrices), -1, -1), self.rows())
+        for prompt, matrix in enumerate(matrices):
+            paths = tuple(replace(path, kernel=indexed(path.kernel, (prompt, None))) for path in self.paths)
+            matrix.addmm_(self.out, replace(self, paths=paths).rows()[0])
+        return matrices
 
     def sum(self) -> Float[Tensor, "d_model d_model"]:
         return self.out @ self.rows(summed=True)[0] + outer_sum(self.writes, self.reads)

@@ -113,6 +113,11 @@ class Dense:
 Kernel = Diagonal | Outer | Dense
 
 
+def indexed(kernel: Kernel, index: tuple[int | slice | None, ...]) -> Kernel:
+    """Some of its prompts or heads."""
+    return type(kernel)(*(x[index] for x in vars(kernel).values()))
+
+
 def tiles(size: int, step: int) -> list[slice]:
     step = max(1, step)
     return [slice(start, min(start + step, size)) for start in range(0, size, step)]
