@@ -41,7 +41,8 @@ def lens(model):
 
 
 def row(family):
-    model = census.build(family)
+    model = census.hugging_face(family)
+    model = census.bridged(model.double() if family == "falcon_mamba" else model)  # Its reference rounds by 1.5e-5.
     return outcome(follow, model), outcome(lens, model)
 
 

@@ -45,7 +45,9 @@ def by_forward_mode(function: Function, like: Tensor, tolerance: float | None) -
             pairs = [forward_ad.unpack_dual(x) for x in function(forward_ad.make_dual(zero, torch.ones_like(zero)))]
         values = [pair.primal for pair in pairs]
         slopes = [None if pair.tangent is None else pair.tangent.detach() for pair in pairs]
-    return _checked(zero, values, slopes, tolerance)
+    if tolerance is not None:
+        _check(zero, values, slopes, tolerance)
+    return Expansion([x.detach() for x in values], slopes)
 
 
 def with_graph(function: Function, like: Tensor) -> tuple[Float[Tensor, ""], Outputs]:
@@ -63,7 +65,8 @@ def by_backward_mode(zero: Float[Tensor, ""], values: Outputs, tolerance: float)
     slopes: list[Tensor | None] = [None] * len(values)
     if total.requires_grad:
         slopes = list(torch.autograd.grad(total, cotangents, retain_graph=True, allow_unused=True))
-    return _checked(zero, values, slopes, tolerance)
+    _check(zero, values, slopes, tolerance)
+    return Expansion([x.detach() for x in values], slopes)
 
 
 def has_slope(x: Tensor) -> bool:
@@ -82,24 +85,28 @@ def _backward(zero: Tensor, values: Outputs, cotangents: Outputs, *, create_grap
     return torch.zeros_like(zero) if total is None else total
 
 
-def _checked(zero: Tensor, values: Outputs, slopes: list[Tensor | None], tolerance: float | None) -> Expansion:
-    """Random sums of the slopes, to which each row of each output adds about one, against plain autograd's."""
-    if tolerance is not None:
-        dense = [(torch.zeros_like(x) if slope is None else slope).to(zero) for x, slope in zip(values, slopes)]
-        sizes = torch.stack([slope.flatten(1).norm(dim=1) for slope in dense])
-        if not sizes.isfinite().all():
-            raise Failed("its derivative is not finite (NaN or infinity)")
-        # A row that is said not to move is weighted as the largest is, and so is one that moves only by rounding.
-        sizes = torch.where(sizes > 1e-4 * sizes.max(), sizes, sizes.max() if sizes.any() else 1.0)
-        counts = [slope.numel() for slope in dense]
-        noise = check_vectors(sum(counts), like=zero).flip(0).split(counts)
-        cotangents = [
-            (part.view(len(x), -1) / size[:, None]).view(x.shape).to(x) for part, size, x in zip(noise, sizes, values)
-        ]
-        claimed = sum(float((weights.to(slope) * slope).sum()) for weights, slope in zip(cotangents, dense))
-        if not abs(claimed - float(_backward(zero, values, cotangents))) <= tolerance * sizes.numel() ** 0.5:
+def _check(zero: Tensor, values: Outputs, slopes: Sequence[Tensor | None], tolerance: float) -> None:
+    """A random sum of the slopes, to which each row of each output adds about one, must be plain autograd's."""
+    dense = [(torch.zeros_like(x) if slope is None else slope).to(zero) for x, slope in zip(values, slopes)]
+    sizes = torch.stack([slope.flatten(1).norm(dim=1) for slope in dense])
+    if not sizes.isfinite().all():
+        raise Failed("its derivative is not finite (NaN or infinity)")
+    # A row that is said not to move is weighted as the largest is, and so is one that moves only by rounding.
+    sizes = torch.where(sizes > 1e-4 * sizes.max(), sizes, sizes.max() if sizes.any() else 1.0)
+    counts = [slope.numel() for slope in dense]
+    draws = check_vectors(sum(counts), like=zero).flip(0).split(counts)
+    weights = [(draw.view(len(x), -1) / size[:, None]).view(x.shape) for draw, size, x in zip(draws, sizes, dense)]
+    claimed = sum(float((weight * slope).sum()) for weight, slope in zip(weights, dense))
+
+    def gap(scale: float) -> float:
+        cotangents = [(scale * weight).to(x) for weight, x in zip(weights, values)]
+        return (float(_backward(zero, values, cotangents)) / scale - claimed) / sizes.numel() ** 0.5
+
+    if not abs(first := gap(1)) <= tolerance:
+        # Huge attention scores, as in Pythia, magnify rounding. Rescaling reshuffles a part of it, which shows its size.
+        noise = max(abs(gap(scale) - first) for scale in (0.7, 1.1, 1.7))
+        if not abs(first) <= tolerance + min(30 * noise, 1e-2):
             raise Failed("it disagrees with a plain backward pass")
-    return Expansion([x.detach() for x in values], slopes)
 
 
 class _ConstantFactors(TorchFunctionMode):

@@ -4,18 +4,20 @@ from __future__ import annotations
 
 import dataclasses
 import warnings
+from contextlib import nullcontext
 
 import torch
+from torch import Tensor
 
 from tl_jacobian.core.fallback import SlowRouteWarning, attempt
-from tl_jacobian.core.forward_mode import Expansion, Function, by_backward_mode, by_forward_mode, with_graph
+from tl_jacobian.core.forward_mode import Expansion, Function, Outputs, by_backward_mode, by_forward_mode, with_graph
 from tl_jacobian.core.provenance import Provenance
-from tl_jacobian.host.independence import pass_tolerance
 from tl_jacobian.host.model import Host
 from tl_jacobian.host.sites import site_layer
 from tl_jacobian.host.taps import attached
 from tl_jacobian.jacobian.guards import branch_guards
 from tl_jacobian.jacobian.linearise.lineariser import CHECK_EVERY
+from tl_jacobian.jacobian.linearise.verify import TOLERANCE
 
 
 class FirstOrder:
@@ -41,16 +43,23 @@ class FirstOrder:
         """`function` runs the model on that many prompts with the edit at a given strength, and returns tensors."""
         host, checks = self._host, self.check_is_due or self._unknown_hooks
         self._unchecked = (0 if self.check_is_due else self._unchecked) + n_prompts
-        like, tolerance = torch.empty(0, dtype=host.work_dtype), pass_tolerance(host.dtype)
+        like = torch.empty(0, dtype=host.work_dtype)
+        tolerance = 4 * TOLERANCE[host.dtype]  # The check compares one random number, and not a norm.
         failures: list[str] = []
+
+        def run(strength: Tensor) -> Outputs:
+            with host.differentiating() if torch.is_grad_enabled() else nullcontext():
+                return function(strength)
+
         with attached(branch_guards(host, range(site_layer(self._site) or 0, host.n_layers))):
             if self.reason is None:
                 with attempt(failures.append):
-                    return by_forward_mode(function, like, tolerance if checks else None)
+                    return by_forward_mode(run, like, tolerance if checks else None)
             # Outside `attempt`, so that a fault in the pass itself, such as a wrong site, is raised as it is.
-            zero, values = with_graph(function, like)
+            zero, values = with_graph(run, like)
         with attempt(self._refuse):
-            expansion = by_backward_mode(zero, values, tolerance)
+            # This route is autograd's own. Its check looks only for a backward pass that is not linear.
+            expansion = by_backward_mode(zero, values, max(tolerance, 1e-2))
         if failures:
             self._give_up(failures[0])
         return expansion
