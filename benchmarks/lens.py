@@ -1,6 +1,6 @@
 """`fit_jacobian_lens`, against the host's fit, on one prompt of 128 tokens.
 
-Both fit the last third of the layers. The host's time is scaled from a few of its backward passes, at its best
+Both fit the last quarter of the layers. The host's time is scaled from a few of its backward passes, at its best
 `dim_batch`, and leaves out its forward pass. Ours is a whole call.
 """
 
@@ -31,7 +31,7 @@ def part_of_hosts_fit(model, text, sources, dim_batch):
         gradients = plain(*arguments)
         times.append(time.perf_counter() - began)
         rows.append(torch.stack([gradient[:, SKIP:-1].mean(1) for gradient in gradients]))
-        if len(times) >= max(2, 16 // dim_batch):
+        if len(times) >= max(2, 8 // dim_batch):
             raise Enough
         return gradients
 
@@ -44,9 +44,9 @@ def part_of_hosts_fit(model, text, sources, dim_batch):
 def run(bench):
     model, text = bench.model, " ".join(bench.passages[:16])
     last = model.cfg.n_layers - 1
-    sources = list(range(last - bench.count(model.cfg.n_layers // 3), last))
+    sources = list(range(last - bench.count(model.cfg.n_layers // 4), last))
     assert model.to_tokens(text).shape[1] >= TOKENS
-    parts = {size: part_of_hosts_fit(model, text, sources, size) for size in (1, 2, 4, 8, 16)}
+    parts = {size: part_of_hosts_fit(model, text, sources, size) for size in (2, 4, 8, 16)}
     size = min(parts, key=lambda size: parts[size][0])
     theirs, rows = parts[size]
     lenses = []

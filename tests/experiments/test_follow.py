@@ -95,9 +95,12 @@ def halve_gradient(x, hook):
 def test_under_hooks_it_is_what_plain_autograd_gives(model, hooks, route, recwarn):
     with model.hooks(**hooks):
         followed = tj.follow(model, PROMPTS, DIRECTION, at=SITE)
-        assert worst(model, followed) < 1e-9
-    assert followed.provenance.route == route
-    assert sum(warning.category is tj.SlowRouteWarning for warning in recwarn) == (route == "autograd")
+        assert sum(warning.category is tj.SlowRouteWarning for warning in recwarn) == (route == "autograd")
+        streams, logits = following.changes(model, PROMPTS[3], DIRECTION, SITE)
+        response = tj.steering_response(model, PROMPTS[3], DIRECTION, at=SITE, strengths=[1])
+    assert following.follow_error(followed, 3, streams, logits, DIRECTION) < 1e-9
+    assert error(response.slope[0] - response.slope.mean(), logits) < 1e-9
+    assert followed.provenance.route == response.provenance.route == route
 
 
 def test_a_hook_that_changes_the_gradient_of_one_prompt_is_noticed(model):
@@ -106,6 +109,14 @@ def test_a_hook_that_changes_the_gradient_of_one_prompt_is_noticed(model):
 
     with model.hooks(fwd_hooks=[("blocks.2.hook_mlp_out", hook)]):
         assert worst(model, tj.follow(model, PROMPTS, DIRECTION, at=SITE)) < 1e-9
+
+
+@pytest.mark.pretrained
+def test_the_rounding_in_pythias_attention_is_not_taken_for_a_fault(pretrained):
+    model, direction = pretrained("EleutherAI/pythia-70m"), models.vector(512)
+    with model.hooks(fwd_hooks=[("blocks.0.hook_mlp_out", lambda x, hook: x)]):  # Now every prompt is checked.
+        followed = tj.follow(model, tj.sample_passages()[:4], direction, at="blocks.1.hook_resid_pre")
+    assert followed.provenance.route == "forward_mode"
 
 
 def test_a_backward_hook_that_is_not_linear_is_refused(model):

@@ -14,15 +14,16 @@ from torch import Tensor
 
 from tl_jacobian.core import plotting
 from tl_jacobian.core.checks import check_fits, real_tensor
-from tl_jacobian.core.gradients import push_forward
 from tl_jacobian.core.runs import progress_bar
 from tl_jacobian.core.subspace import Subspace
 from tl_jacobian.core.table import Table
 from tl_jacobian.experiments.edits import EditSite, kl_divergence
+from tl_jacobian.experiments.first_order import FirstOrder
 from tl_jacobian.host.activations import read_all
 from tl_jacobian.host.batching import Batcher
 from tl_jacobian.host.model import Host
 from tl_jacobian.host.prompts import Prompts, Tokens
+from tl_jacobian.host.resume import Resumable
 from tl_jacobian.logits.columns import centred
 from tl_jacobian.steering import Positions, read_direction, read_positions
 from tl_jacobian.steering.positions import read_edited_prompts
@@ -126,18 +127,15 @@ def steering_response(
         sweep = real_tensor("strengths", strengths).flatten().tolist()
         if not any(sweep):
             raise ValueError("strengths must have at least one value that is not zero.")
-        vector = vector.to(host.work_dtype, copy=True)
+        vector, first_order = vector.to(host.work_dtype, copy=True), FirstOrder(host, site)
         slopes = torch.empty(len(tokens), host.d_vocab_out, dtype=host.work_dtype)
         totals = torch.zeros(len(sweep), 4, dtype=torch.float64)
         with progress_bar(len(tokens), "Steering", "prompt", progress) as bar:
             for positions_here, rows, batch in _batches(host, tokens, chosen, editor.batch_tokens // 2):
                 editor.positions = positions_here
                 prepared = editor.prepare(batch)
-                with torch.enable_grad():
-                    zero = vector.new_zeros(1, requires_grad=True)
-                    clean = editor.differentiable(prepared, zero * vector, zero)
-                slope = push_forward(clean, zero)(torch.ones_like(zero)[None])[0]
-                slopes[rows], clean = slope.cpu(), clean.detach().double()
+                clean, slope = _logits_and_slope(first_order, editor, prepared, vector)
+                slopes[rows], clean = slope.cpu(), clean.double()
                 for number, logits in enumerate(editor.each(prepared, [(s * vector).to for s in sweep])):
                     steered = logits[:, -1].double()
                     predicted, actual = centred(sweep[number] * slope.double()), centred(steered - clean)
@@ -152,7 +150,21 @@ def steering_response(
     table["relative_error"] = (table["error"] / table["predicted"]).where(table["strength"] != 0, 0.0)
     table["kl"] = totals[:, 3].numpy()
     recorded = selection if selection is None or isinstance(selection, tuple) else tuple(chosen)
-    return SteeringResponse(table, host.provenance(len(tokens), at=site, positions=recorded), slopes)
+    provenance = first_order.routed(host.provenance(len(tokens), at=site, positions=recorded))
+    return SteeringResponse(table, provenance, slopes)
+
+
+def _logits_and_slope(
+    first_order: FirstOrder, editor: EditSite, batch: Resumable, vector: Float[Tensor, " d"]
+) -> tuple[Float[Tensor, "batch vocab"], Float[Tensor, "batch vocab"]]:
+    expansion = first_order.expand(
+        lambda strength: [editor.logits(batch, [(strength * vector).to])[0, :, -1]], len(batch.tokens)
+    )
+    if (slope := expansion.slopes[0]) is None:
+        raise ValueError(
+            f"{editor.site} is not on the gradient's path to the logits. Change at=, or remove the hook that cuts it."
+        )
+    return expansion.values[0], slope
 
 
 def _batches(
