@@ -17,5 +17,5 @@ def run(bench):
                 "forward pass",
                 lambda tokens=tokens, site=site: tj.follow(model, tokens, vector, at=site, **QUIET),
                 lambda tokens=tokens: forward(model, tokens),
-                budget=6 if count > 1 else 2,
+                budget=4 if count > 1 else 1,
             )

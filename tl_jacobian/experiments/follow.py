@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cache, partial
 from typing import TYPE_CHECKING, Any, Literal
@@ -67,16 +67,15 @@ class FollowedDirection(Table):
         check_choice("value", value, ("gain", "cosine"))
         number = self._number(prompt)
         rows = self.table[self.table["prompt"] == number]
-        grid = rows.assign(gain=rows["gain"].where(rows["gain"] > 0)).pivot(
-            index="layer", columns="position", values=value
-        )
+        gains = rows["gain"].where(rows["gain"] > 0)
+        grid = rows.assign(gain=gains).pivot(index="layer", columns="position", values=value)
         tokens = rows.groupby("position")["token"].first().tolist()
         if ax is None:
             ax = plotting.panels(1, 1, (min(16, max(6, 2.5 + 0.25 * len(tokens))), 4.6))[1][0]
         title = f"Steering at {self.provenance.options['at']}, to first order: prompt {number}"
         plotting.axes(ax, "token", "after block", title)
         # Gains that span orders of magnitude would otherwise show only the edited token.
-        wide = grid.max(axis=None) > 30 * grid.min(axis=None)
+        wide = gains.max() > 30 * gains.min()
         style: dict[str, Any] = {
             "gain": {"cmap": plotting.SEQUENTIAL, "norm": colors.LogNorm() if wide else colors.Normalize(0)},
             "cosine": {"cmap": plotting.DIVERGING, "norm": colors.Normalize(-1, 1)},
@@ -248,7 +247,7 @@ def _flags(chosen: Sequence[tuple[int, ...]], lengths: Sequence[int]) -> Bool[Te
     return flags
 
 
-def _extremes(change: Float[Tensor, " vocab"], top: int, spell: Any) -> list[tuple[Any, ...]]:
+def _extremes(change: Float[Tensor, " vocab"], top: int, spell: Callable[[int], str]) -> list[tuple[Any, ...]]:
     if not change.any():
         return []
     pairs = zip(change.topk(top).indices.tolist(), change.topk(top, largest=False).indices.tolist())
@@ -259,7 +258,7 @@ def _extremes(change: Float[Tensor, " vocab"], top: int, spell: Any) -> list[tup
 
 
 def _table(
-    prompts: Sequence[Tokens], measures: Sequence[Float[Tensor, "layer pos 2"]], layers: range, spell: Any
+    prompts: Sequence[Tokens], measures: Sequence[Float[Tensor, "layer pos 2"]], layers: range, spell: Callable[[int], str]
 ) -> pd.DataFrame:
     gain, cosine = torch.cat([measure.flatten(0, 1) for measure in measures]).double().T.numpy()
     columns = {

@@ -100,7 +100,7 @@ class Fitter:
         """In half precision a wrong description can hide in the derivative's rounding, but not in each step's."""
         seen = step.seen
         activations = Activations(seen.values, seen.call, torch.tensor([seen.tokens.stop - 1]), self._host.dtype)
-        read_block(block, activations, activations.token(step.stream), activations.token(step.output.detach()))
+        read_block(block, activations, activations.token(step.stream), activations.token(step.output.detach()), ())
         if activations.mismatches and not step.effects.editors:  # A hook's constant excuses a mismatch.
             raise Failed(f"it does not reproduce {activations.mismatches[0]}")
 
