@@ -4,7 +4,8 @@
 # ## How the subject reaches the answer
 #
 # In "When Mary and John went to the store, John gave a drink to", GPT-2 says " Mary". Swap the second " John" for
-# " Mary" and it says " John". The Jacobian from that token to the logits predicts what each layer's swap will do.
+# " Mary" and it says " John". Activation patching makes that swap at one block. The Jacobian from that token to the
+# logits is the slope at the start of the swap, and its mean along the swap should add up to the whole effect.
 
 # %%
 import pandas as pd
@@ -15,36 +16,42 @@ from transformer_lens import patching
 import tl_jacobian as tj
 
 demo, model = Demo("follow_the_nudge"), tj.load_model("gpt2")
-pairs = [(" Mary", " John"), (" Tom", " Anna"), (" Sarah", " Paul"), (" Mark", " Lucy")][: demo.size(4, 2)]
-template = "When{0} and{1} went to the store,{2} gave a drink to"
-clean, swapped = (model.to_tokens([template.format(*pair, pair[n]) for pair in pairs]) for n in (1, 0))
+clean, swapped = (
+    model.to_tokens(f"When Mary and John went to the store, {name} gave a drink to") for name in ("John", "Mary")
+)
 subject = int((clean != swapped)[0].nonzero())
-names = torch.tensor([[model.to_single_token(name) for name in pair] for pair in pairs])
-difference = torch.zeros(len(pairs), 1, model.cfg.d_vocab).scatter(2, names[:, None], 1.0)
-difference[range(len(pairs)), 0, names[:, 1]] = -1  # Each prompt's indirect object, less its subject.
+difference = torch.zeros(model.cfg.d_vocab)
+difference[model.to_single_token(" Mary")], difference[model.to_single_token(" John")] = 1, -1
+layers, n_steps = list(range(0, 12, demo.size(1, 8))), demo.size(8, 2)
 
-
-def logit_difference(logits):
-    return (logits[:, -1] * difference[:, 0]).sum(-1).mean()
-
-
-layers = list(range(0, 12, demo.size(1, 4)))
 with torch.no_grad():
     (logits, before), (_, after) = model.run_with_cache(clean), model.run_with_cache(swapped)
-    where = pd.DataFrame({"layer": layers, "pos": subject})
-    setter = patching.layer_pos_patch_setter
     patched = patching.generic_activation_patch(
-        model, clean, after, logit_difference, setter, "resid_pre", index_df=where
-    )
-effects = pd.DataFrame({"activation patching": patched - logit_difference(logits)}, pd.Index(layers, name="block"))
-for label, freeze in (("Jacobian", ()), ("Jacobian, attention patterns frozen", "patterns")):
-    for layer in layers:
-        jacobians = tj.prompt_jacobians(model, clean, start=layer, source=subject, to="logits", freeze=freeze)
-        swap = (after["resid_pre", layer] - before["resid_pre", layer])[:, subject]
-        effects.loc[layer, label] = ((difference @ jacobians)[:, 0] * swap).sum(-1).mean().item()
-print(effects.round(2))
-title = f"GPT-2: swapping the second subject's stream, {len(pairs)} prompts"
-demo.show(effects.plot(marker="o", title=title, ylabel="change in the logit difference"), "subject")
+        model, clean, after, lambda x: (x - logits)[0, -1] @ difference, patching.layer_pos_patch_setter, "resid_pre",
+        index_df=pd.DataFrame({"layer": layers, "pos": subject}),
+    )  # fmt: skip
+
+
+def slope(layer, share, freeze=()):
+    """Of the logit difference along the swap, once this share of the swap has been made."""
+    site = f"blocks.{layer}.hook_resid_pre"
+    swap = (after[site] - before[site])[0, subject]
+    with model.hooks(fwd_hooks=tj.steer(swap, at=site, strength=share, positions=subject)):
+        jacobian = tj.prompt_jacobians(model, clean, start=layer, source=subject, to="logits", freeze=freeze)[0]
+    return float(difference @ jacobian @ swap)
+
+
+def mean_slope(layer, **options):
+    return sum(slope(layer, (step + 0.5) / n_steps, **options) for step in range(n_steps)) / n_steps
+
+
+effects = pd.DataFrame({"activation patching": patched}, pd.Index(layers, name="block"))
+effects["Jacobian at the start of the swap"] = [slope(layer, 0) for layer in layers]
+effects["its mean along the swap"] = [mean_slope(layer) for layer in layers]
+effects["the same, attention patterns frozen"] = [mean_slope(layer, freeze="patterns") for layer in layers]
+print(effects.round(2).to_string())
+labels = {"title": "GPT-2: swapping the second subject's stream", "ylabel": 'change in logit " Mary" − " John"'}
+demo.show(effects.plot(style=["o-", "s:", ".--", "^-."], **labels), "subject")
 
 # %% [markdown]
 # ## Following a steering vector

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from datetime import timedelta
 from enum import Enum
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -19,6 +20,9 @@ import typer
 from tl_jacobian.core.files import sole_use
 from tl_jacobian.core.text import read_prompts_file, sample_passages
 from tl_jacobian.host.loading import load_model, quiet_host
+from tl_jacobian.host.model import Host
+from tl_jacobian.host.prompts import read_prompts
+from tl_jacobian.host.twin import untrained_twin
 from tl_jacobian.jacobian.api import layer_jacobians
 from tl_jacobian.jacobian.plots import rank_by_depth
 from tl_jacobian.jacobian.stack import JacobianStack
@@ -61,13 +65,16 @@ def analyse(
         str | None, typer.Option(help="A branch, tag or commit of the model, such as step1000.")
     ] = None,
     out: Annotated[Path | None, typer.Option(help="The folder for the results. Default: tl-jacobian-MODEL.")] = None,
-    surgery: Annotated[bool, typer.Option("--surgery", help="Also run Schur surgery, with its controls.")] = False,
+    surgery: Annotated[
+        bool, typer.Option("--surgery", help="Also run Schur surgery, with its controls and an untrained twin.")
+    ] = False,
     context: Annotated[
         Context, typer.Option(help="isolated feeds each block a lone token, as the paper does.")
     ] = Context.full,
     position: Annotated[int, typer.Option(help="The token to differentiate at; -1 is each prompt's last.")] = -1,
     max_tokens: Annotated[int | None, typer.Option(min=1, help="Keep only this many tokens of each prompt.")] = None,
     singles: Annotated[int, typer.Option(min=0, help="How many single prompts to show beside the mean.")] = 3,
+    groups: Annotated[int, typer.Option(min=0, help="Groups of prompts for the error bars; 0 for none.")] = 8,
     dtype: Annotated[Precision, typer.Option(help="The precision to load the model in.")] = Precision.float32,
     device: Annotated[str | None, typer.Option(help="Such as cpu or cuda. Default: the best at hand.")] = None,
     checkpoint: Annotated[Path | None, typer.Option(help="A file that lets an interrupted run resume.")] = None,
@@ -88,21 +95,21 @@ def analyse(
             except Exception as error:  # The hub, the loaders and the host each have their own kinds.
                 raise ValueError(f"cannot load the model {model!r}: {error}") from error
             options: dict[str, Any] = {"position": position, "context": context.value, "max_tokens": max_tokens}
-            stack = layer_jacobians(
-                loaded,
-                texts,
-                checkpoint=checkpoint,
-                distributed=dist.is_initialized(),
-                progress=progress,
-                **options,
-            )
+            run = partial(layer_jacobians, distributed=dist.is_initialized(), progress=progress, **options)
+            distinct = set(read_prompts(Host(loaded), texts, max_tokens=max_tokens))
+            n_groups = groups if 1 < groups <= len(distinct) else None
+            stack = run(loaded, texts, groups=n_groups, checkpoint=checkpoint)
+            if not rank:  # Now, so that it outlives any failure in what follows.
+                stack.save(folder / "stack.safetensors")
+                for path in earlier:
+                    if path.name != "stack.safetensors":  # Left in place, they would pass for this run's.
+                        path.unlink()
+            if surgery:
+                twin_checkpoint = checkpoint and checkpoint.with_name(f"{checkpoint.name}.untrained")
+                twin = run(untrained_twin(loaded), texts, checkpoint=twin_checkpoint)
         if rank:
             return
 
-        stack.save(folder / "stack.safetensors")
-        for path in earlier:
-            if path.name != "stack.safetensors":  # Left in place, they would pass for this run's.
-                path.unlink()
         ranks = {"product of means": stack.cumulative_ranks()}
         for number, text in enumerate(texts[:singles] if len(texts) > 1 else []):
             ranks[f"prompt {number} alone"] = layer_jacobians(
@@ -111,7 +118,7 @@ def analyse(
         typer.echo(_describe(stack, pd.DataFrame(ranks)))
         _write_figures(stack, ranks, folder, progress)
         if surgery:
-            response = schur_surgery(stack, progress=progress)
+            response = schur_surgery(stack, untrained=twin, progress=progress)
             response.save(folder / "surgery.safetensors")
             response.to_frame().to_csv(folder / "surgery.csv", index=False)
             _save_figure(response.plot(), folder / "surgery.png")
@@ -144,9 +151,13 @@ def _describe(stack: JacobianStack, ranks: pd.DataFrame) -> str:
     if source.options["context"] == "isolated":
         single = "that prompt's own product. In isolated context it is not a derivative of the real pass."
     elif not stack.chains:
-        single = "that prompt's own product. These blocks share keys and values, so it is not a derivative."
+        single = "that prompt's own product. Something goes around the token's stream, so it is not a derivative."
     else:
         single = "that prompt's exact end-to-end derivative. Averaging usually raises the rank a lot."
+    singles, errors = ranks.shape[1] > 1, "There are no error bars: they need at least as many prompts as --groups."
+    if stack.groups is not None:
+        ranks.insert(1, "error", stack.rank_errors())
+        errors = f"error:            its standard error, by a jackknife over {len(stack.groups)} groups of prompts."
     return "\n".join(
         [
             f"{source.model}: {stack.n_prompts} prompts, position {source.options['position']}, "
@@ -154,18 +165,23 @@ def _describe(stack: JacobianStack, ranks: pd.DataFrame) -> str:
             f"\nCumulative effective rank, out of {stack.matrices.shape[1]}, from each block to the end:\n",
             ranks.rename_axis("from block").reset_index().to_string(index=False, float_format="%.1f"),
             "\nproduct of means: each block's Jacobian is averaged over the prompts, and the means are multiplied.",
-            *([f"prompt N alone:   {single}"] if ranks.shape[1] > 1 else []),
+            errors,
+            *([f"prompt N alone:   {single}"] if singles else []),
         ]
     )
 
 
 def _write_figures(stack: JacobianStack, ranks: dict[str, pd.Series], folder: Path, progress: bool) -> None:
-    ax = None
-    for label, series in ranks.items():
+    mean, *singles = ranks.items()
+    ax = stack.plot(label=mean[0])
+    for label, series in singles:
         ax = rank_by_depth(series, ax, label)
     _save_figure(ax, folder / "ranks.png")
     _save_figure(stack.plot_spectra(), folder / "spectra.png")
-    stack.profile(progress=progress).to_csv(folder / "profile.csv", index=False)
+    profile = stack.profile(progress=progress)
+    if stack.groups is not None:
+        profile.insert(3, "rank_error", stack.rank_errors().to_numpy())
+    profile.to_csv(folder / "profile.csv", index=False)
     _save_figure(stack.plot_profile(), folder / "profile.png")
     _save_figure(stack.plot_eigenvalues(), folder / "eigenvalues.png")
 

@@ -258,7 +258,10 @@ def _extremes(change: Float[Tensor, " vocab"], top: int, spell: Callable[[int], 
 
 
 def _table(
-    prompts: Sequence[Tokens], measures: Sequence[Float[Tensor, "layer pos 2"]], layers: range, spell: Callable[[int], str]
+    prompts: Sequence[Tokens],
+    measures: Sequence[Float[Tensor, "layer pos 2"]],
+    layers: range,
+    spell: Callable[[int], str],
 ) -> pd.DataFrame:
     gain, cosine = torch.cat([measure.flatten(0, 1) for measure in measures]).double().T.numpy()
     columns = {
