@@ -108,11 +108,11 @@ class TestWithLens:
             assert wrong_by(model, fit(model)) < 1e-6
 
     def test_half_precision_keeps_the_closed_form_but_not_past_a_slight_hook(self):
-        model = models.build("llama", torch.bfloat16)
+        model = models.build("gpt2", torch.bfloat16)
         with torch.inference_mode():
             lens = fit(model)
         assert routes(lens) == "ccc"
-        assert wrong_by(models.build("llama"), lens) < 0.05
+        assert wrong_by(models.build("gpt2"), lens) < 0.05
         with model.hooks(fwd_hooks=[("blocks.2.hook_mlp_out", lambda x, hook: 1.02 * x)]):
             assert routes(fit(model)) == "cac"
 

@@ -103,7 +103,7 @@ def _check(zero: Tensor, values: Outputs, slopes: Sequence[Tensor | None], toler
         return (float(_backward(zero, values, cotangents)) / scale - claimed) / sizes.numel() ** 0.5
 
     if not abs(first := gap(1)) <= tolerance:
-        # Huge attention scores, as in Pythia, magnify rounding. Rescaling reshuffles a part of it, which shows its size.
+        # Huge attention scores, as in Pythia, magnify rounding. Rescaling reshuffles it, which shows its size.
         noise = max(abs(gap(scale) - first) for scale in (0.7, 1.1, 1.7))
         if not abs(first) <= tolerance + min(30 * noise, 1e-2):
             raise Failed("it disagrees with a plain backward pass")
