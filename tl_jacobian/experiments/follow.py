@@ -61,7 +61,7 @@ class FollowedDirection(Table):
         return rows.drop(columns="prompt").reset_index(drop=True)
 
     def plot(self, ax: Axes | None = None, *, prompt: int = 0, value: Literal["gain", "cosine"] = "gain") -> Axes:
-        """A layer x token map of one prompt's `gain` or `cosine`. Tokens that the edit does not reach are blank."""
+        """A layer x token map of one prompt's `gain` or `cosine`. Tokens that the edit does not reach are grey."""
         from matplotlib import colors
 
         check_choice("value", value, ("gain", "cosine"))
@@ -81,6 +81,7 @@ class FollowedDirection(Table):
             "cosine": {"cmap": plotting.DIVERGING, "norm": colors.Normalize(-1, 1)},
         }[value]
         extent = (-0.5, len(tokens) - 0.5, grid.index[0] - 0.5, grid.index[-1] + 0.5)
+        ax.set_facecolor("0.8")  # White is a cosine of zero.
         image = ax.imshow(grid.to_numpy(), origin="lower", aspect="auto", extent=extent, **style)
         shown = range(len(tokens) - 1, -1, -(1 + len(tokens) // 80))[::-1]
         ax.set_xticks(shown, [plotting.literal(tokens[place]) for place in shown], rotation=90, fontsize=8)
