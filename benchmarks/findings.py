@@ -8,7 +8,7 @@ def bottleneck(bench):
     prompts, twin = bench.passages[: bench.count(64)], tj.untrained_twin(bench.model)
     for context in ("full", "isolated"):
         options = {"context": context, "max_tokens": 32, **QUIET}
-        runs = [(bench.model, prompts), (twin, prompts), *((bench.model, prompt) for prompt in prompts[:3])]
-        stacks = [tj.layer_jacobians(*run, **options) for run in runs]
-        trained, untrained, *singles = (round(stack.cumulative().effective_rank(), 1) for stack in stacks)
-        print(f"{context}: product of means {trained}, untrained {untrained}, single prompts {singles}", flush=True)
+        for name, model in (("trained", bench.model), ("untrained", twin)):
+            stack = tj.layer_jacobians(model, prompts, groups=8, **options)
+            rank, error = stack.cumulative().effective_rank(), stack.rank_errors()[0]
+            print(f"{context}, {name}: {rank:.1f} ± {error:.1f}, stability {stack.stability(7):.2f}", flush=True)

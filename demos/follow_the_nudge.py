@@ -51,7 +51,7 @@ effects["its mean along the swap"] = [mean_slope(layer) for layer in layers]
 effects["the same, attention patterns frozen"] = [mean_slope(layer, freeze="patterns") for layer in layers]
 print(effects.round(2).to_string())
 labels = {"title": "GPT-2: swapping the second subject's stream", "ylabel": 'change in logit " Mary" − " John"'}
-demo.show(effects.plot(style=["o-", "s:", ".--", "^-."], **labels), "subject")
+demo.show(effects.plot(style=["o-", "s:", ".--", "^-."], **labels).legend(loc=(0.02, 0.2), fontsize=8), "subject")
 
 # %% [markdown]
 # ## Following a steering vector

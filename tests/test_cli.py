@@ -48,12 +48,18 @@ def test_the_command_reports_writes_and_overwrites_only_when_asked(command, mode
     assert " ".join(["0", *(f"{rank:.1f}" for rank in ranks)]) in " ".join(printed.split())
     assert all(words in printed for words in ("product of means", "end-to-end derivative", "three legs"))
 
+    assert "no error bars" in printed
+    assert tj.load(folder / "surgery.safetensors").verdicts["untrained"] != "not run"
+
     before = {path: path.read_bytes() for path in folder.iterdir()}
     assert "--overwrite" in command("tiny", "--position", "0")
     assert "position 9" in command("tiny", "--position", "9", "--overwrite")
     assert {path: path.read_bytes() for path in folder.iterdir()} == before
     assert command("tiny", "--position", "0", "--overwrite") == 0
     assert {path.name for path in folder.iterdir()} == set(cli.STACK_FILES)
+    assert command("tiny", "--groups", "3", "--overwrite") == 0
+    errors = tj.layer_jacobians(model, PROMPTS, groups=3).rank_errors()
+    assert f"0 {ranks[0]:.1f} {errors[0]:.1f}" in " ".join(capsys.readouterr().out.split())
 
 
 @pytest.mark.parametrize(

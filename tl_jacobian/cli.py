@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from datetime import timedelta
 from enum import Enum
@@ -95,7 +95,9 @@ def analyse(
             except Exception as error:  # The hub, the loaders and the host each have their own kinds.
                 raise ValueError(f"cannot load the model {model!r}: {error}") from error
             options: dict[str, Any] = {"position": position, "context": context.value, "max_tokens": max_tokens}
-            run = partial(layer_jacobians, distributed=dist.is_initialized(), progress=progress, **options)
+            run: Callable[..., JacobianStack] = partial(
+                layer_jacobians, distributed=dist.is_initialized(), progress=progress, **options
+            )
             distinct = set(read_prompts(Host(loaded), texts, max_tokens=max_tokens))
             n_groups = groups if 1 < groups <= len(distinct) else None
             stack = run(loaded, texts, groups=n_groups, checkpoint=checkpoint)

@@ -131,3 +131,5 @@ def test_two_processes_equal_one_also_with_fewer_prompts_than_processes(model, t
                 assert found.provenance.n_prompts == count
                 assert error(getattr(found, field), expected) < 1e-12
     assert "prompts differ" in (tmp_path / "refusal-1").read_text()
+    grouped = tj.layer_jacobians(model, PROMPTS, groups=3)
+    assert error(tj.load(tmp_path / "groups-1").groups.means, grouped.groups.means) < 1e-12

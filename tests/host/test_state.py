@@ -114,5 +114,8 @@ def test_the_output_vocabulary_may_differ_from_the_inputs(n_outputs):
         tj.logit_matrix(model, prompts, [[]], columns=[n_outputs])
     with pytest.raises(ValueError, match="each token"):
         tj.smallest_edit(model, prompts[0], [n_outputs], 0.1, at=SITE)
-    with pytest.raises(ValueError, match="next token"):
-        tj.ablate_channel(model, models.vector(), prompts, at=SITE)
+    longer = [[*prompt, 7] for prompt in prompts]
+    log_probs = model(torch.tensor(longer)).log_softmax(-1)
+    scored = [log_probs[:, 2, 7], *([log_probs[:, 1, 23]] if n_outputs > 23 else [])]
+    ablation = tj.ablate_channel(model, models.vector(), longer, at=SITE)
+    assert ablation.clean_loss == pytest.approx(-torch.cat(scored).mean().item())

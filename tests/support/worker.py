@@ -15,6 +15,7 @@ for name, (function, _) in RUNS.items():
     for count in (7, 1):
         result = function(model, PROMPTS[:count], distributed=True, checkpoint=folder / f"run-{name}-{count}")
         result.save(folder / f"{name}-{count}-{rank}")
+tj.layer_jacobians(model, PROMPTS, groups=3, distributed=True).save(folder / f"groups-{rank}")
 try:
     tj.layer_jacobians(model, PROMPTS[rank:], distributed=True)
 except ValueError as error:

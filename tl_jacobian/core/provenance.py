@@ -14,7 +14,7 @@ DERIVATIVE = " derivative"
 
 
 @dataclass(frozen=True)
-class Provenance(Savable):
+class Provenance(Savable, tag="Provenance"):
     """The model, its state and the options behind a result.
 
     Attributes:

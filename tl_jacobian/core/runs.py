@@ -31,7 +31,7 @@ def digest(value: Any) -> str:
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Checkpoint(Savable):
+class Checkpoint(Savable, tag="Checkpoint"):
     """The sums over a run's first `done` prompts.
 
     `inputs` is a digest of the prompts. Only format 1 has a `response`, the model's output on one of them.

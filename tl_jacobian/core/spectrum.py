@@ -35,7 +35,7 @@ class PowerLaw:
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Spectrum(Savable):
+class Spectrum(Savable, tag="Spectrum"):
     """Singular values in descending order, in float64.
 
     A `truncated` spectrum holds only the leading values, and refuses every measure that needs the rest.

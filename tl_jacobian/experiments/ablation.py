@@ -32,7 +32,7 @@ if TYPE_CHECKING:
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class ChannelAblation(Table):
+class ChannelAblation(Table, tag="ChannelAblation"):
     """For each `subspace` and size `k`: `loss_change` and `kl` in nats a token, and the `variance` share removed.
 
     `loss_change_error` and `kl_error` are standard errors over the prompts, for this channel. The random rows are
@@ -135,7 +135,8 @@ def ablate_channel(
         changes = [partial(_to_mean, part, moments.mean, keep) for _, _, part in variants]
         sums = _sums(EditSite(host, site, width, None, last_only=False), tokens, changes, progress)
 
-    counts = torch.tensor([[max(0, len(prompt) - skipped) for skipped in (2, 1)] for prompt in tokens])
+    # A toy may read tokens that it cannot predict. They have no loss, and with no others the loss is NaN.
+    counts = torch.tensor([[sum(t < host.d_vocab_out for t in prompt[2:]), len(prompt) - 1] for prompt in tokens])
     clean_loss = float(sums[0, :, 0].sum() / counts[:, 0].sum())
     effects = sums[1:] - sums[0]
     each = pd.DataFrame(
@@ -168,14 +169,14 @@ def _sums(
     sums = torch.zeros(len(changes), len(tokens), 2, dtype=torch.float64)
     with progress_bar(len(tokens) * len(changes), "Ablating", "pass", progress) as bar:
         for rows, batch in Batcher(host, tokens).batches(editor.batch_tokens):
-            batch = batch.to(host.device)
             real = real_tokens(tokens, rows)
+            scored = real[:, 2:] & (batch[:, 2:] < host.d_vocab_out)
             for number, logits in enumerate(editor.each(editor.prepare(batch), changes)):
                 log_probs = logits[:, 1:].log_softmax(-1)
                 if not number:
                     clean = log_probs
-                losses = -log_probs[:, :-1].gather(-1, batch[:, 2:, None].to(logits.device))[..., 0]
-                sums[number, rows, 0] = losses.cpu().double().where(real[:, 2:], 0).sum(1)
+                losses = -log_probs[:, :-1].gather(-1, (batch[:, 2:] * scored)[..., None].to(logits.device))[..., 0]
+                sums[number, rows, 0] = losses.cpu().double().where(scored, 0).sum(1)
                 sums[number, rows, 1] = kl_divergence(clean, log_probs).cpu().double().where(real[:, 1:], 0).sum(1)
                 bar.update(len(rows))
     return sums

@@ -34,7 +34,7 @@ REGROUPINGS = 8
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class ResidualCommunities(Table):
+class ResidualCommunities(Table, tag="ResidualCommunities"):
     """For each `layer`, the number of `communities` among its input's coordinates, and three measures with controls.
 
     `modularity` is beside `shuffled_modularity`, for activations with each coordinate shuffled over the tokens.

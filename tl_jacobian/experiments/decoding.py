@@ -28,7 +28,7 @@ if TYPE_CHECKING:
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class ChannelTokens(Table):
+class ChannelTokens(Table, tag="ChannelTokens"):
     """For each `direction`, the tokens that it `promotes` and `suppresses`, with their logit changes.
 
     A singular direction's sign is arbitrary, so the two lists could as well be swapped. `unembedding_overlap`

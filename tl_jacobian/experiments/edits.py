@@ -35,8 +35,8 @@ class EditSite:
         return Resumable(self.host, tokens, self.site)
 
     def each(self, batch: Resumable, changes: Sequence[Change]) -> Iterator[Float[Tensor, "batch pos vocab"]]:
-        """The logits under each change, with as many changes in a pass as fit and as the user's hooks allow."""
-        step = max(1, self.batch_tokens // batch.tokens.numel()) if self.host.hooks.portable else 1
+        """The logits under each change, with as many changes in a pass as fit, if they may share one."""
+        step = max(1, self.batch_tokens // batch.tokens.numel()) if batch.stacks else 1
         for start in range(0, len(changes), step):
             yield from self.logits(batch, changes[start : start + step])
 
@@ -71,7 +71,3 @@ class EditSite:
                 f"{self.site} is not on the gradient's path to the logits. Change at=, or remove the hook that cuts it."
             )
         return logits
-
-
-def kl_divergence(log_p: Float[Tensor, "... vocab"], log_q: Float[Tensor, "... vocab"]) -> Float[Tensor, "..."]:
-    return torch.linalg.vecdot(log_p.exp(), log_p - log_q)

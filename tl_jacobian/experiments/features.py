@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class ChannelOverlap(Table):
+class ChannelOverlap(Table, tag="ChannelOverlap"):
     """For each `feature`: its `overlap` with the channel, the `chance` level and its spread, and a `p_value`.
 
     The p-value is the share of random channels that overlap at least as much, with one added above and below.

@@ -38,7 +38,7 @@ _TOKEN_COLUMNS = ["prompt", "place", "promotes", "promotion", "suppresses", "sup
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class FollowedDirection(Table):
+class FollowedDirection(Table, tag="FollowedDirection"):
     """A row for each `prompt`, `layer` and `position`, about the change in that block's output at that `token`.
 
     `gain` is the change's norm over the direction's. `cosine` is with the direction, and is NaN where nothing changes

@@ -29,7 +29,7 @@ Linearise = Callable[[Float[Tensor, " k"]], tuple[Float[Tensor, " token"], Float
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class SmallestEdit(Table):
+class SmallestEdit(Table, tag="SmallestEdit"):
     """The `vector` to add at `site`. The table has each token's `wanted` and `achieved` centred logit change."""
 
     vector: Float[Tensor, " d"]

@@ -30,7 +30,7 @@ HELD_OUT = 0.25
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class LayerMaps(Table):
+class LayerMaps(Table, tag="LayerMaps"):
     """For each `layer`, the `effective_rank` of the fitted map to the final stream, and its held-out `r2`.
 
     A map with a low `r2` is a poor account of the later blocks, whatever its rank.

@@ -14,10 +14,11 @@ from torch import Tensor
 
 from tl_jacobian.core import plotting
 from tl_jacobian.core.checks import check_fits, real_tensor
+from tl_jacobian.core.divergence import kl_divergence
 from tl_jacobian.core.runs import progress_bar
 from tl_jacobian.core.subspace import Subspace
 from tl_jacobian.core.table import Table
-from tl_jacobian.experiments.edits import EditSite, kl_divergence
+from tl_jacobian.experiments.edits import EditSite
 from tl_jacobian.experiments.first_order import FirstOrder
 from tl_jacobian.host.activations import read_all
 from tl_jacobian.host.batching import Batcher
@@ -33,7 +34,7 @@ if TYPE_CHECKING:
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class SteeringResponse(Table):
+class SteeringResponse(Table, tag="SteeringResponse"):
     """For each `strength`, the sizes of the `predicted` and `actual` changes in the centred last logits.
 
     `error` is the size of their difference, and all three are root mean squares over prompts and tokens.

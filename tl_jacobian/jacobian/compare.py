@@ -27,7 +27,7 @@ if TYPE_CHECKING:
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class StackComparison(Table):
+class StackComparison(Table, tag="StackComparison"):
     """The profiles of several stacks, with a `label` column. `sources` has each one's provenance."""
 
     sources: dict[str, Provenance]
@@ -59,7 +59,7 @@ def compare_stacks(stacks: Mapping[Any, JacobianStack], *, progress: bool = True
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Convergence(Table):
+class Convergence(Table, tag="Convergence"):
     """The `effective_rank` of the product of means over the first `n_prompts`. `stack` has them all."""
 
     stack: JacobianStack

@@ -29,7 +29,7 @@ UNCHAINED_PRODUCT = f"{PRODUCT} (not a derivative: something, such as shared key
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class CumulativeJacobian(Savable, added_options=ADDED_OPTIONS):
+class CumulativeJacobian(Savable, tag="CumulativeJacobian", added_options=ADDED_OPTIONS):
     """A map from the stream that block `start` reads to the stream that block `stop − 1` writes.
 
     `kind` says which object it is, because a product of means and a mean of products can differ tenfold

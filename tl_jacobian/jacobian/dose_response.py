@@ -29,7 +29,7 @@ HOW_TO_RUN = {"random": 'controls=["random"]', "untrained": "untrained=, the sta
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class DoseResponse(Table):
+class DoseResponse(Table, tag="DoseResponse"):
     """Effective rank by `variant`, `order` and `dose`.
 
     For the random control it is the mean over draws, and `spread` is their standard deviation.

@@ -30,7 +30,7 @@ def deal(prompts: Sequence[Tokens], n_groups: int, seed: int) -> list[int]:
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Groups(Savable):
+class Groups(Savable, tag="Groups"):
     """The mean stack of each group, and its number of prompts."""
 
     means: Float[Tensor, "group layer d_out d_in"]

@@ -111,11 +111,12 @@ class Unembedding(Operator):
         if self.head.is_linear:
             return self.head.root[None]
         weight, slopes = self.head.readout.wide_weight, self._slopes()
-        mean, gram = slopes @ weight / len(weight), 0
+        mean = slopes @ weight / len(weight)
+        gram = weight.new_zeros(len(self), self.width, self.width, dtype=torch.float64)
         for rows, some in zip(weight.split(TOKENS_AT_ONCE), slopes.split(TOKENS_AT_ONCE, 1)):
             block = (some[..., None] * rows - mean[:, None]).double()
-            gram = gram + block.mT @ block  # type: ignore[assignment]
-        return gram_root(gram)  # type: ignore[arg-type]
+            gram.baddbmm_(block.mT, block)
+        return gram_root(gram)
 
     def _slopes(self) -> Float[Tensor, "#prompt #vocab"]:
         readout = self.head.readout

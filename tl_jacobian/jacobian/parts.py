@@ -41,7 +41,7 @@ PARTS_AT_ONCE = 8
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class RankAttribution(Table):
+class RankAttribution(Table, tag="RankAttribution"):
     """For each `layer` and `part`, the `effective_rank` of the product of means when its output counts as a constant.
 
     `change` is that less the model's own `rank`. A part with a positive change narrows the channel. The changes do

@@ -82,7 +82,8 @@ class Store:
             operator, numbers = batch.end_to_end(), batch.batch.numbers
             return numbers, operator.push(of(numbers)) if forward else operator.pull(of(numbers))
 
-        supplier, found = self.job.supplier, {}
+        supplier = self.job.supplier
+        found: dict[int, Tensor] = {}
         with (
             self.using(list(vectors)) as (kept, others),
             progress_bar(len(vectors), "Products", "prompt", self.progress) as bar,

@@ -26,7 +26,7 @@ Measure = Literal["effective_rank", "stable_rank"]
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class PromptRanks(Table):
+class PromptRanks(Table, tag="PromptRanks"):
     """For each `prompt`, the `effective_rank` and `stable_rank` of its own Jacobian from each `layer` to the end."""
 
     def quartiles(self, measure: Measure = "effective_rank") -> pd.DataFrame:

@@ -48,7 +48,11 @@ class Request:
     def options(self) -> dict[str, Any]:
         """What a provenance records of it."""
         source = self.source if self.source is None or isinstance(self.source, str) else _recorded(self.source)
-        options = {"start": self.layers.start, "stop": self.layers.stop, "position": _recorded(self.position)}
+        options: dict[str, Any] = {
+            "start": self.layers.start,
+            "stop": self.layers.stop,
+            "position": _recorded(self.position),
+        }
         options |= {"context": self.context, "source": source, "to": self.to, "freeze": self.freeze}
         return options | {"end_to_end": True} if self.end_to_end else options
 

@@ -36,7 +36,7 @@ if TYPE_CHECKING:
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class JacobianStack(Savable, added_options=ADDED_OPTIONS):
+class JacobianStack(Savable, tag="JacobianStack", added_options=ADDED_OPTIONS):
     """`matrices[i]` is the mean Jacobian of block `start + i`, skip included, with outputs as rows.
 
     `JacobianStack(matrices)` makes one from any square matrices, with no model. `depth` is the model's

@@ -31,7 +31,7 @@ SHOWN_TOKENS = 10
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class GenerationTrace(Table):
+class GenerationTrace(Table, tag="GenerationTrace"):
     """Each step of one linear generation, against the truth and both baselines.
 
     `candidates` has the likeliest tokens of each step, with their probability under the three distributions.
@@ -58,7 +58,7 @@ class GenerationTrace(Table):
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class LinearGenerator(Savable):
+class LinearGenerator(Savable, tag="LinearGenerator"):
     """Next-token logits for the target, as Σ coefficientsᵢ · (the logits after referenceᵢ).
 
     `one_step_coefficients` are the baseline that is fitted on the whole vocabulary after the empty future.

@@ -31,7 +31,7 @@ ENTRIES_AT_ONCE = 2**22
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class LogitMatrix(Savable):
+class LogitMatrix(Savable, tag="LogitMatrix"):
     """Rows are histories, and columns are pairs of a future and a token.
 
     `entries` are the centred logits of `token_ids`. For a transformer's whole vocabulary there are no
