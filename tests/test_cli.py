@@ -82,15 +82,15 @@ def test_bad_input_gets_one_line_and_writes_nothing(command, tmp_path, arguments
     assert [path.name for path in tmp_path.iterdir()] == ["empty.txt"]
 
 
-def test_the_field_and_revision_reach_the_run(command, monkeypatch, tmp_path):
+def test_the_field_and_revision_reach_the_run(command, model, monkeypatch, tmp_path):
     seen = {}
 
-    def stop(model, texts, **options):
-        seen.update(model, texts=texts, folders=[path.name for path in tmp_path.glob("tl-*")])
+    def stop(host, texts, **options):
+        seen.update(texts=texts, folders=[path.name for path in tmp_path.glob("tl-*")])
         raise ValueError("far enough")
 
-    monkeypatch.setattr(cli, "load_model", lambda name, **options: options)
-    monkeypatch.setattr(cli, "layer_jacobians", stop)
+    monkeypatch.setattr(cli, "load_model", lambda name, **options: seen.update(options) or model)
+    monkeypatch.setattr(cli, "read_prompts", stop)
     (tmp_path / "a.csv").write_text("id,text\n1,The cat \n")
     assert "'id', 'text'. Choose one with --field." in command("tiny", "--prompts", "a.csv")
     assert "far enough" in command("tiny", "--prompts", "a.csv", "--field", "text", "--revision", "step8")

@@ -33,6 +33,7 @@ def test_a_model_built_under_inference_mode_works_and_is_left_as_it_was(name, ar
 
     with torch.inference_mode():
         model, mask = models.build(name), models.vector()
+        model(torch.tensor(PROMPTS[:1]))  # The host attaches some hooks of its own on the first pass.
     before = models.state(model)
     with around():
         found = analyse(model, mask)

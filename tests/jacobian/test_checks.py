@@ -35,7 +35,7 @@ BREAKAGES = {
     "the sum over prompts": changed(algebra, "_mlp_after_attention", lambda x: 1.01 * x),
     "a norm's derivative": changed(reading, "_read_branch", lambda x: (dataclasses.replace(x[0], before=None), x[1])),
     "a norm's value": changed(parts.Norm, "output", lambda x: 1.2 * x),
-    "a rotation's value": lambda patch: patch.setattr(attention, "_rotate", lambda x, *_: x),
+    "a rotation's value": lambda patch: patch.setattr(attention, "rotate", lambda x, *_: x),
     "a rotation's derivative": unrotated_pull,
     "the query path": changed(reading, "read_attention", lambda x: (dataclasses.replace(x[0], query=None), x[1])),
     "a reading that raises": lambda patch: patch.setattr(reading, "read_mlp", lambda *_: 1 / 0),

@@ -75,7 +75,10 @@ def test_generate_never_feeds_the_model_the_target_and_runs_one_token_a_step(mod
     with model.embed.register_forward_pre_hook(watch):
         generator.generate(model, 8)
         assert not any(row[:2] == TARGET[:2] for row in seen)
-        assert sum(map(len, seen)) == sum(map(len, REFERENCES)) + 7 * len(REFERENCES)
+        n_tokens = sum(map(len, seen))  # The references, the checks of the cache, and seven steps.
+        assert [len(row) for row in seen[-7 * len(REFERENCES) :]] == [1] * 7 * len(REFERENCES)
+        generator.generate(model, 12)
+        assert sum(map(len, seen)) == 2 * n_tokens + 4 * len(REFERENCES)
         generator.compare(model, 2)
         assert TARGET in seen
 

@@ -136,11 +136,12 @@ def _hooked_block(host: Host, block: Any) -> Block:
     branches = [branch(attention, "ln1")]
     if not cfg.attn_only:
         mlp = block.mlp
-        gate, up = Linear(affine(lambda: mlp.W_in.T, mlp.b_in), Tap(mlp.hook_pre)), None
-        if hasattr(mlp, "W_gate"):
-            up = Linear(gate.map, Tap(mlp.hook_pre_linear))
-            gate = Linear(affine(lambda: mlp.W_gate.T, getattr(mlp, "b_gate", None)), gate.output)
-        branches.append(branch(Mlp(gate, up, affine(lambda: mlp.W_out.T, mlp.b_out), _activation(mlp)), "ln2"))
+        gate, up, bias = Linear(affine(lambda: mlp.W_in.T, mlp.b_in), Tap(mlp.hook_pre)), None, mlp.b_out
+        if hasattr(mlp, "W_gate"):  # Here b_in is added after the gate, and so belongs to the output.
+            gate = Linear(affine(lambda: mlp.W_gate.T, None), Tap(mlp.hook_pre))
+            up = Linear(affine(lambda: mlp.W_in.T, None), Tap(mlp.hook_pre_linear))
+            bias = mlp.b_out.to(host.work_dtype) + mlp.b_in @ mlp.W_out
+        branches.append(branch(Mlp(gate, up, affine(lambda: mlp.W_out.T, bias), _activation(mlp)), "ln2"))
     return Block(tuple(branches), cfg.parallel_attn_mlp, 1.0, _mlp_input(host, block))
 
 

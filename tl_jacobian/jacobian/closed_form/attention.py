@@ -160,7 +160,7 @@ class _Heads:
             cos, sin, rotary = turns
             self.turns = (activations.token(cos)[:, None, None], activations.token(sin)[:, None, None], rotary)
             cos, sin = (cos, sin) if x.shape[1] > 1 else (self.turns[0][:, 0], self.turns[1][:, 0])
-            x = _rotate(x, cos[:, :, None], sin[:, :, None], rotary)
+            x = rotate(x, cos[:, :, None], sin[:, :, None], rotary)
         self.all = per_head(x)
         self.token = activations.token(self.all)
 
@@ -168,7 +168,7 @@ class _Heads:
         """yᵀ times the derivative."""
         if self.turns:
             cos, sin, rotary = self.turns
-            y = _rotate(y, cos, -sin, rotary)
+            y = rotate(y, cos, -sin, rotary)
         if self.gain is not None:
             y = y * self.gain[:, :, None]
         if self.unit is not None:
@@ -176,7 +176,7 @@ class _Heads:
         return y - y.mean(-1, keepdim=True) if self.centres else y
 
 
-def _rotate(x: Tensor, cos: Tensor, sin: Tensor, rotary: Rotary) -> Tensor:
+def rotate(x: Tensor, cos: Tensor, sin: Tensor, rotary: Rotary) -> Tensor:
     turning, still = x[..., : cos.shape[-1]], x[..., cos.shape[-1] :]
     if rotary.adjacent_pairs:
         quarter_turn = torch.stack([-turning[..., 1::2], turning[..., ::2]], -1).flatten(-2)

@@ -18,7 +18,7 @@ from tl_jacobian.core.fallback import Failed
 from tl_jacobian.host.blocks import Attention, Block, Branch, Mlp, StreamNorm
 from tl_jacobian.host.parts import Affine, Norm
 from tl_jacobian.host.taps import BlockCall, Tap
-from tl_jacobian.jacobian.closed_form.attention import Turns, _rotate
+from tl_jacobian.jacobian.closed_form.attention import Turns, rotate
 from tl_jacobian.jacobian.closed_form.kernels import tiles
 
 Cotangents = Float[Tensor, "token row width"]
@@ -132,13 +132,13 @@ class _Heads:
         x = self._norm.output(raw).unflatten(1, (-1, d_head))
         if turns:
             cos, sin, rotary = turns
-            x = _rotate(x, cos[:, None], sin[:, None], rotary)
+            x = rotate(x, cos[:, None], sin[:, None], rotary)
         self.all: Float[Tensor, "head pos d_head"] = x.transpose(0, 1).contiguous()
 
     def pull(self, y: Float[Tensor, "token row head d_head"], tokens: slice) -> Cotangents:
         if self._turns:
             cos, sin, rotary = self._turns
-            y = _rotate(y, cos[tokens, None, None], -sin[tokens, None, None], rotary)
+            y = rotate(y, cos[tokens, None, None], -sin[tokens, None, None], rotary)
         return self._norm.pull(y.flatten(2), tokens)
 
 
