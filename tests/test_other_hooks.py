@@ -101,7 +101,7 @@ def test_an_unknown_hook_sees_one_whole_prompt_and_a_portable_one_sees_batches(m
     assert not hasattr(watch, "portable")
 
 
-@pytest.mark.parametrize("origin", ["blocks.1.hook_resid_pre", "blocks.0.hook_mlp_out"])
+@pytest.mark.parametrize("origin", ["blocks.0.hook_resid_post", "blocks.0.hook_mlp_out"])
 def test_a_product_that_leaves_out_a_carried_tensor_is_refused(model, origin):
     with model.hooks(fwd_hooks=carry(origin, SITE)):
         assert_plain(model)
@@ -215,3 +215,80 @@ def test_a_position_before_the_start_of_a_prompt_is_an_error_in_analyses_too(mod
             tj.logit_matrix(model, PROMPTS, [[]])
         with pytest.raises(ValueError, match="position -6"):
             tj.layer_jacobians(model, PROMPTS)
+
+
+@pytest.mark.parametrize("layer", [0, 1])
+@pytest.mark.parametrize("share", [0, 0.5])
+def test_a_hook_that_reuses_a_blocks_input_keeps_that_path(model, layer, share):
+    kept, blocks = [], f"blocks.{layer}."
+    hooks = [
+        (blocks + "hook_resid_pre", lambda x, hook: kept.append(x)),
+        (blocks + "hook_resid_post", lambda x, hook: kept[-1] + share * (x - kept[-1]) if share else kept[-1]),
+    ]
+    eye, plain = torch.eye(16), reference.jacobian(model, PROMPTS[0], layer, layer + 1)
+    with model.hooks(fwd_hooks=hooks):
+        expected = reference.jacobian(model, PROMPTS[0], layer + 1, 4) @ (eye + share * (plain - eye))
+        assert error(tj.layer_jacobians(model, PROMPTS[0]).cumulative(layer).matrix, expected) < 1e-9
+        assert error(tj.cumulative_jacobian(model, PROMPTS[0], start=layer).matrix, expected) < 1e-9
+        across = tj.prompt_jacobians(model, [PROMPTS[0]] * 2, start=layer, source=[0, -1])
+        assert error(across[1].dense(), expected) < 1e-9
+
+
+def test_a_skipped_block_is_left_out_of_the_end_to_end_derivative(model):
+    kept = []
+    with model.hooks(
+        fwd_hooks=[("blocks.0.hook_resid_post", lambda x, hook: kept.append(x)), (SITE, lambda x, hook: kept[-1])]
+    ):
+        assert error(tj.cumulative_jacobian(model, PROMPTS[0]).matrix, reference.derivative(model, PROMPTS[0])) < 1e-9
+
+
+@pytest.mark.parametrize("site", ["blocks.2.hook_resid_pre", SITE, "blocks.3.hook_resid_post", "a block"])
+def test_backward_hooks_between_blocks_count(model, site):
+    plain = reference.derivative(model, PROMPTS[0], to="logits")
+    if site == "a block":
+        hooked = model.blocks[1].register_full_backward_hook(lambda _, inputs, __: (V * inputs[0], *inputs[1:]))
+    else:
+        hooked = model.hooks(bwd_hooks=[(site, lambda gradient, hook: (V * gradient,))])
+    with hooked:
+        expected = reference.derivative(model, PROMPTS[0], to="logits")
+        assert error(expected, plain) > 0.1
+        assert error(tj.prompt_jacobians(model, PROMPTS[0], to="logits")[0].dense(), expected) < 1e-9
+        stack = tj.layer_jacobians(model, PROMPTS[0])
+        if site == "a block":
+            assert stack.carried == (1,)
+        else:
+            assert error(stack.cumulative().matrix, tj.cumulative_jacobian(model, PROMPTS[0]).matrix) < 1e-9
+
+
+def test_a_hook_with_a_value_for_each_row_is_refused(model):
+    rows = models.vector(5, 1, 16)
+    with model.hooks(fwd_hooks=[(SITE, lambda x, hook: x + rows)]):
+        for call in (tj.layer_jacobians, lambda *args: tj.logit_matrix(*args, FUTURES)):
+            with pytest.raises(ValueError, match="turned a batch of 1 into one of 5"):
+                call(model, PROMPTS)
+
+
+def test_recording_leaves_a_retained_gradient_alone(model):
+    def gradient():
+        kept = []
+        hooks = [("blocks.1.hook_mlp_out", lambda x, hook: x.retain_grad() or kept.append(x))]
+        model.run_with_hooks(torch.tensor(PROMPTS[:1]), fwd_hooks=hooks)[0, -1, 3].backward()
+        return kept[0].grad
+
+    with tj.record_jacobians(model):
+        found = gradient()
+    assert error(found, gradient()) < 1e-12
+
+
+def test_a_lone_token_keeps_its_position_for_our_hooks(model):
+    def rank(position):
+        with model.hooks(fwd_hooks=tj.ablate(models.vector(3, 16), at="blocks.3.hook_resid_post", positions=position)):
+            stack = tj.layer_jacobians(model, PROMPTS, position=4, context="isolated")
+        return int(torch.linalg.matrix_rank(stack.matrices[3]))
+
+    assert [rank(0), rank(4)] == [16, 13]
+    with (
+        model.hooks(fwd_hooks=[(SITE, lambda x, hook: x + x[:, 2:][:, 0])]),
+        pytest.raises(ValueError, match="lone token"),
+    ):
+        tj.layer_jacobians(model, PROMPTS, context="isolated")

@@ -117,3 +117,21 @@ def test_a_checkpoint_of_format_1_says_why_it_cannot_resume_and_is_kept(model, t
     with pytest.raises(ValueError, match=r"0\.1 kept too little"):
         tj.layer_jacobians(model, PROMPTS, checkpoint=tmp_path / "run")
     assert (tmp_path / "run").read_bytes() == saved
+
+
+@pytest.mark.parametrize("run", RUNS)
+def test_hooks_that_wait_for_a_token_are_told_apart(model, run, tmp_path):
+    prompts = [[7, 7, 7, 7], [7, 7], [3, 3, 7]]
+
+    def under(vector, prompts, **options):
+        seen = []
+        watch = model.embed.register_forward_pre_hook(lambda _, args: seen.append(args[0][0, :2].tolist() == [3, 3]))
+        with watch, model.hooks(fwd_hooks=[(SITE, lambda x, hook: x + vector if seen[-1] else None)]):
+            return RUNS[run](model, prompts, **options)
+
+    first = under(A, prompts, checkpoint=tmp_path / "run")
+    assert under(A, prompts, checkpoint=tmp_path / "run").provenance == first.provenance
+    with pytest.raises(ValueError, match="what the hooks do"):
+        under(B, prompts, checkpoint=tmp_path / "run")
+    with pytest.raises(ValueError, match="cannot be compared"):
+        tj.merge([first, under(B, [[3, 3, 8]])])

@@ -232,3 +232,31 @@ def test_an_interrupt_leaves_the_model_as_it_was(model, monkeypatch):
         operator.ranks()
     assert held.tb
     assert models.state(model) == before
+
+
+def test_equal_hooks_may_return_and_any_mode_may_be_on(model):
+    hooks = tj.steer(models.vector(), at="blocks.1.hook_resid_pre")
+    with model.hooks(fwd_hooks=hooks):
+        operator, matrices = tj.prompt_jacobians(model, RAGGED, memory=1e-6), expected(model)
+    with model.hooks(fwd_hooks=hooks), torch.inference_mode():
+        assert_acts_as(operator, matrices, 1e-9)
+        assert error(operator.mean().matrix, matrices.mean(0)) < 1e-9
+        assert len(operator.ranks().to_frame()) == 20
+
+
+@pytest.mark.parametrize("memory", [None, 1e-6])
+@pytest.mark.parametrize("size", [1e-8, 3e4])
+def test_products_stay_linear_in_half_precision(size, memory):
+    operator, v = (
+        tj.prompt_jacobians(models.build("gpt2", torch.float16), RAGGED, source=0, memory=memory),
+        models.vector(),
+    )
+    assert error((size * v) @ operator / size, v @ operator) < 1e-2
+    assert error(operator @ (size * v) / size, operator @ v) < 1e-2
+
+
+def test_a_softmax_over_neurons_is_not_a_pattern():
+    model = models.build("toy", act_fn="solu")
+    with frozen(model, ["patterns"]):
+        matrices = expected(model)
+    assert_acts_as(tj.prompt_jacobians(model, RAGGED, freeze="patterns"), matrices, 1e-9)

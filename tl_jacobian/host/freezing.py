@@ -89,6 +89,8 @@ class Freezer:
             if is_root and isinstance(args[0], Tensor) and args[0].shape[-1:] == (1,):
                 return func(*args, **kwargs).detach()
         if "patterns" in self._kinds:
+            if func in _CHOICES and args[0].ndim == 3 and args[0].shape[-1] == self._host.cfg.d_mlp:
+                return func(*args, **kwargs)  # A softmax over an MLP's neurons, as in SoLU, is its activation.
             # A router without a softmax still picks its weights out of a table of tokens by experts.
             if func in _CHOICES or (
                 func in (torch.gather, Tensor.gather, torch.topk, Tensor.topk) and args[0].ndim == 2

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Iterable, Sequence
+from itertools import islice
 
 import torch
 from jaxtyping import Float
@@ -27,24 +28,42 @@ def describe_hooks(hooks: Iterable[Hook]) -> tuple[str, ...]:
 
 
 def identified(
-    host: Host, provenance: Provenance, run: RunTokens, longest: Sequence[int], *, derivative_by: Tap | None = None
+    host: Host,
+    provenance: Provenance,
+    run: RunTokens,
+    prompts: Sequence[Sequence[int]],
+    *,
+    derivative_by: Tap | None = None,
 ) -> Provenance:
     """The provenance with its `edits` and `behaviour`.
 
-    Our hooks describe themselves. Any others are run on the `longest` real prompt, and on fixed prompts up to its
+    Our hooks describe themselves. Any others are run on the longest of the `prompts`, and on fixed prompts up to its
     length, which other runs will share. `run` gives what the analysis reads, and `derivative_by` adds its gradient.
     """
     behaviour = dict(provenance.behaviour) or unhooked_behaviour(host, run)
     if any(hook.description is None for hook in host.hooks.all):
-        lengths = [min(16, host.n_ctx)]
+        longest, lengths = max(prompts, key=len), [min(16, host.n_ctx)]
         while lengths[-1] < len(longest):
             lengths.append(min(4 * lengths[-1], host.n_ctx))
-        prompts = [fixed_prompt(host.d_vocab, length) for length in sorted({*lengths, len(longest)})]
+        fixed = [fixed_prompt(host.d_vocab, length) for length in sorted({*lengths, len(longest)})]
         with host.hooks.muted(lambda hook: hook.description is not None):
-            for prompt in [*prompts, torch.tensor([longest])]:
+            witnesses = [*fixed, torch.tensor([longest])]
+            if not any(_is_edited(host, run, prompt) for prompt in fixed):
+                # Hooks that wait for certain tokens show nothing on fixed prompts. Only one that they edit tells.
+                real = (torch.tensor([prompt]) for prompt in prompts)
+                witnesses = list(islice((prompt for prompt in real if _is_edited(host, run, prompt)), 1)) or witnesses
+            for prompt in witnesses:
                 with attempt():  # A hook may be made for prompts of one length.
                     behaviour |= _respond(run, prompt, derivative_by)
     return dataclasses.replace(provenance, edits=describe_hooks(host.hooks.all), behaviour=behaviour)
+
+
+def _is_edited(host: Host, run: RunTokens, prompt: Tensor) -> bool:
+    with attempt(), torch.no_grad():
+        hooked = run(prompt)
+        with host.hooks.muted():
+            return not torch.equal(hooked, run(prompt))
+    return False
 
 
 def unhooked_behaviour(host: Host, run: RunTokens) -> dict[str, tuple[float, ...]]:

@@ -92,7 +92,17 @@ class Host(ModelFacts):
             stack.enter_context(own_pass(layout or Layout.whole(*tokens.shape)))
             if torch.is_grad_enabled() or self._made_for_inference:
                 stack.enter_context(self.differentiating() if torch.is_grad_enabled() else OrdinaryTensors())
-            return self.model(tokens, **options)
+            logits = self.model(tokens, **options)
+        self.check_rows(logits, len(tokens))
+        return logits
+
+    def check_rows(self, activation: Tensor, n_prompts: int) -> None:
+        """A hook that holds something for each row of the user's batch would broadcast ours to that size."""
+        if activation.ndim > 2 and len(activation) != n_prompts and self.hooks.all:
+            raise ValueError(
+                f"a hook turned a batch of {n_prompts} into one of {len(activation)}. Analyses choose their own "
+                "batches, so a hook must not hold a value for each row. Run each prompt under its own hook, and merge."
+            )
 
     def run(self, tokens: Int[Tensor, "batch pos"], edits: Sequence[tuple[Tap, Edit]] = (), **options: Any) -> None:
         """A forward pass for the sake of its hooks and `edits`, which run after the user's hooks and may stop it."""
@@ -121,6 +131,9 @@ class Host(ModelFacts):
         self.run(tokens, [*edits, *((tap, keep(key)) for key, tap in taps.items())], **options)
         if missing := [key for key in taps if key not in found]:
             raise ValueError(f"the forward pass of {self.name} never reaches {missing[0]}. Change at=.")
+        for activation in found.values():
+            if activation.shape[1:2] == tokens.shape[1:]:
+                self.check_rows(activation, len(tokens))
         return found
 
     @property

@@ -32,8 +32,17 @@ class Tap:
     module: nn.Module
     input: bool = False
 
-    def attach(self, edit: Edit, *, first: bool = False) -> RemovableHandle:
+    def attach(self, edit: Edit, *, first: bool = False) -> AbstractContextManager[Any]:
         """Call `edit` on the tensor, after the hooks already there unless `first`. It may replace it."""
+        if not (self.input or first) and has_backward_hooks(self.module):
+            # Torch joins a backward hook to the graph after the forward hooks, so only outside the call is after it.
+            call, own = self.module._call_impl, OwnHook(edit)
+
+            def outside(*args: Any, **kwargs: Any) -> Any:
+                output = call(*args, **kwargs)
+                return output if (edited := own(output)) is None else edited
+
+            return replaced([(self.module, "_call_impl", outside)])
         if not self.input:
             return self.module.register_forward_hook(OwnHook(lambda _, __, output: edit(output)), prepend=first)
 
@@ -42,6 +51,10 @@ class Tap:
             return None if edited is None else (edited, *args[1:])
 
         return self.module.register_forward_pre_hook(OwnHook(before), prepend=first)
+
+
+def has_backward_hooks(module: nn.Module) -> bool:
+    return bool(module._backward_hooks or module._backward_pre_hooks)
 
 
 def on_call(module: nn.Module, note: Callable[[BlockCall], object]) -> RemovableHandle:

@@ -94,9 +94,7 @@ class Job:
         provenance = host.provenance(len(self.prompts), **self.request.options())
         own_logits = self.head is not None and not self.head.has_formula
         run = host.forward if own_logits else stream_reader(host, layers.stop)
-        return identified(
-            host, provenance, run, max(self.prompts, key=len), derivative_by=Tap(host.stream(layers.start))
-        )
+        return identified(host, provenance, run, self.prompts, derivative_by=Tap(host.stream(layers.start)))
 
 
 def stream_reader(host: Host, layer: int) -> Callable[[torch.Tensor], Tensor]:

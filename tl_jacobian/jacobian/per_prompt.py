@@ -16,6 +16,7 @@ from tl_jacobian.core.checks import check_fits, real_tensor
 from tl_jacobian.core.provenance import Provenance
 from tl_jacobian.core.runs import progress_bar
 from tl_jacobian.host.fingerprint import WeightWatch
+from tl_jacobian.host.identity import describe_hooks
 from tl_jacobian.host.model import Host
 from tl_jacobian.jacobian.cumulative import CumulativeJacobian, describe_options
 from tl_jacobian.jacobian.job import Job
@@ -56,10 +57,15 @@ class Store:
             others = self.job.longest_first(sorted(wanted.difference(*(part.batch.numbers for part in kept))))
             if others and not self._is_hooked_as_before():
                 raise ValueError(
-                    "the model's hooks have changed since these Jacobians were made, and they were too large to keep. "
+                    "the model or its hooks have changed since these Jacobians were made, and they were not all kept. "
                     "Use them while the same hooks are active, or pass a larger memory= to prompt_jacobians."
                 )
-            yield kept, others
+            try:
+                yield kept, others
+            except RuntimeError as error:
+                if "modified by an inplace operation" not in str(error):
+                    raise
+                raise ValueError("a tensor in a hook has changed since these Jacobians were made.") from error
 
     def for_each(self, rows: Sequence[int], description: str, use: Callable[[Linearised], object]) -> None:
         """Call `use` on these prompts' operators, in parts that are small enough to multiply out."""
@@ -97,11 +103,13 @@ class Store:
         return found
 
     def _is_hooked_as_before(self) -> bool:
-        """The same hooks must also still do the same, since one may read a vector that has been changed."""
-        job, now = self.job, Host(self.job.host.model)
-        if not job.host.hooks.are_unchanged() or now.hooks.sites != job.host.hooks.sites:
+        """It must also still respond as it did, since a hook may read a vector that has been changed."""
+        job, before = self.job, self.job.provenance
+        if describe_hooks(Host(job.host.model).hooks.all) != before.edits:
             return False
-        return not now.hooks.all or job.identify().behaviour == job.provenance.behaviour
+        if not any(hook.description is None for hook in job.host.hooks.all):  # Equal ones may have taken their place.
+            job.host.refresh()
+        return job.host.hooks.are_unchanged() and job.identify().behaviour == before.behaviour
 
 
 class PromptJacobians:
@@ -149,6 +157,7 @@ class PromptJacobians:
         found = self._product(given[None] if given.ndim < 2 else given, forward=False)
         return found[..., 0, :] if given.ndim < 2 else found
 
+    @torch.inference_mode(False)
     def dense(self) -> Float[Tensor, "*prompt d_out d_in"]:
         """The matrices. It raises before any work if they cannot fit in memory."""
         job, distinct = self._job, _places(self._rows)
@@ -166,6 +175,7 @@ class PromptJacobians:
         self._store.for_each(self._rows, "Matrices", keep)
         return result.view(self.shape)
 
+    @torch.inference_mode(False)
     def mean(self) -> CumulativeJacobian:
         """The mean over the prompts, as `cumulative_jacobian` gives it."""
         if len(set(self._rows)) < len(self._rows):
@@ -175,6 +185,7 @@ class PromptJacobians:
         with self._job.host.measuring():
             return self._job.mean(sums, sums.tally.routed(self.provenance, self._job.supplier.reasons))
 
+    @torch.inference_mode(False)
     def ranks(self) -> PromptRanks:
         """Each prompt's effective and stable rank, for the map from each block to `stop`, or to the logits."""
         tally, rows = Tally(self._job.request), []

@@ -93,6 +93,8 @@ class JacobianRecorder:
             if capture.batch is not None:
                 with host.measuring():
                     self._sums.update(lineariser.finish(chooser, rerun_hooks=False))
+                for activation in capture.audit.retaining:
+                    activation.grad = None
                 self.n_prompts += len(capture.batch.numbers)
                 self._sites |= {hook.site for hook in capture.audit.editors}
                 self._edits.add(describe_hooks(hook for hook in host.hooks.all if hook in capture.audit.editors))
@@ -145,8 +147,10 @@ def record_jacobians(
 ) -> Iterator[JacobianRecorder]:
     """Record layer Jacobians from every forward pass that `model` makes inside the `with` block.
 
-    The passes return what they would have, with dropout off, and the user's hooks run once, as usual. A change to
-    the weights raises. The options are those of `layer_jacobians`, with one `position` for all prompts.
+    The passes return what they would have, with dropout and autocast off. Forward hooks run once, as usual, and
+    backward hooks also run in the checks. A change to the weights raises.
+
+    The options are those of `layer_jacobians`, with one `position` for all prompts.
 
     Example:
         >>> with tj.record_jacobians(model) as recorder:

@@ -101,7 +101,8 @@ def logit_matrix(
 
         provenance = source.provenance(
             len(rows),
-            max(rows, key=len) + max(ends, key=len),
+            # Every history and every future is in one of these, and the longest pair is too.
+            [row + max(ends, key=len) for row in rows] + [rows[0] + end for end in ends],
             futures=digest(ends),
             columns="all" if token_ids is None else width,
             vocabulary=source.d_vocab_out,

@@ -81,9 +81,10 @@ class BlackBox:
         budget = min(2**28, free_memory() // 4 if memory is None else int(memory * 1e9))
         return max(1, min(16_384, budget // (16 * self.width)))
 
-    def provenance(self, n_prompts: int, longest: Tokens, **options: Any) -> Provenance:
-        """Nothing is known of its weights, so it is known by its logits on a fixed prompt and on the `longest`."""
-        prompts = {
+    def provenance(self, n_prompts: int, prompts: Sequence[Tokens], **options: Any) -> Provenance:
+        """Nothing is known of its weights, so it is known by its logits on a fixed prompt and on the longest."""
+        longest = max(prompts, key=len)
+        witnesses = {
             UNHOOKED: fixed_prompt(min(self.d_vocab, self.width), min(8, self.n_ctx)),
             digest(longest): [longest],
         }
@@ -93,7 +94,7 @@ class BlackBox:
             dtype=str(self.model_dtype).removeprefix("torch."),
             options=options,
             n_prompts=n_prompts,
-            behaviour={name: sketch(self.states(torch.as_tensor(tokens))[0]) for name, tokens in prompts.items()},
+            behaviour={name: sketch(self.states(torch.as_tensor(tokens))[0]) for name, tokens in witnesses.items()},
         )
 
 
@@ -149,11 +150,11 @@ class Transformer:
             raise ValueError(f"at must be a residual site, but {site} has shape {tuple(activation.shape)}.")
         return activation
 
-    def provenance(self, n_prompts: int, longest: Tokens, **options: Any) -> Provenance:
+    def provenance(self, n_prompts: int, prompts: Sequence[Tokens], **options: Any) -> Provenance:
         unhooked = self._trial.logits if self._trial.states is None else self._trial.states
         provenance = self.host.provenance(n_prompts, **options)
         provenance = dataclasses.replace(provenance, behaviour={UNHOOKED: sketch(unhooked)})
-        return identified(self.host, provenance, partial(all_states, self), longest)
+        return identified(self.host, provenance, partial(all_states, self), prompts)
 
     def logits(self, states: Float[Tensor, "... width"]) -> Float[Tensor, "... vocab"]:
         return self.readout.logits(states) if self.readout else states

@@ -73,9 +73,7 @@ def fit_jacobian_lens(
                 "or with from_pretrained_no_processing."
             )
         first = Tap(host.block_output(sources[0]))
-        provenance = identified(
-            host, provenance, stream_reader(host, host.n_layers), max(tokens, key=len), derivative_by=first
-        )
+        provenance = identified(host, provenance, stream_reader(host, host.n_layers), tokens, derivative_by=first)
         fitter = Fitter(host, sources, skip, memory)
         total, closed = torch.zeros(shape, dtype=torch.float64), torch.zeros(host.n_layers, dtype=torch.long)
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack
 from functools import partial
 from typing import Literal
 
@@ -23,7 +24,7 @@ from tl_jacobian.host.taps import Edit, Tap, attached
 from tl_jacobian.jacobian.guards import branch_guards
 from tl_jacobian.jacobian.head import Head
 from tl_jacobian.jacobian.linearise.capture import Batch
-from tl_jacobian.jacobian.linearise.graph import Graph, Stream, mark_input, vectors_at_once
+from tl_jacobian.jacobian.linearise.graph import BlockInput, Graph, Stream, unit_sized, vectors_at_once
 from tl_jacobian.jacobian.linearise.linearised import Linearised
 from tl_jacobian.jacobian.linearise.verify import no_path
 from tl_jacobian.jacobian.operator import Vectors
@@ -121,14 +122,17 @@ class Across:
         inputs: dict[int, GradientEdge] = {}
         streams: list[Stream] = []
 
-        def mark(layer: int, stream: Stream) -> Stream:
+        def mark(layer: int, block_input: BlockInput, stream: Stream) -> Stream:
             streams[:] = [stream.detach()]
-            copy, inputs[layer] = mark_input(stream, connected=layer > layers.start)
+            copy, inputs[layer] = block_input.after_hooks(stream)
             return copy
 
-        marks = [(Tap(host.stream(layer)), partial(mark, layer)) for layer in layers]
+        block_inputs = {layer: BlockInput(connected=layer > layers.start) for layer in layers}
+        marks = [(Tap(host.stream(layer)), partial(mark, layer, one)) for layer, one in block_inputs.items()]
         guards = [] if self._request.freeze else branch_guards(host, layers)
-        with torch.enable_grad():
+        with ExitStack() as stack, torch.enable_grad():
+            for layer, one in () if host.hooks.portable else block_inputs.items():
+                stack.enter_context(Tap(host.stream(layer)).attach(one.before_hooks, first=True))
             output = self._run(batch, [*marks, *guards])
         first = inputs[layers.start]
         if not any(node is first.node for node in ancestors(output)):
@@ -139,7 +143,7 @@ class Across:
         return Linearised(batch, whole=whole, head=head)
 
     def _push_forward(self, batch: Batch, v: Vectors) -> Vectors:
-        host, nudged = self._host, self._nudged(batch)
+        host, nudged, (v, sizes) = self._host, self._nudged(batch), unit_sized(v)
 
         def function(size: Tensor) -> list[Tensor]:
             def nudge(stream: Stream) -> Stream:
@@ -151,7 +155,7 @@ class Across:
         found = by_forward_mode(function, like, None if self._forward_mode else pass_tolerance(host.dtype))
         (value,), (slope,) = found.values, found.slopes
         assert slope is not None
-        slope = slope.to(host.work_dtype)
+        slope = slope.to(host.work_dtype) * sizes.to(slope.device, host.work_dtype)
         for operator in self._head.operators(value[:, 0]) if self._head and self._head.has_formula else ():
             slope = operator.push(slope)
         return slope

@@ -11,13 +11,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.autograd.graph import GradientEdge, get_gradient_edge
+from torch.utils._pytree import tree_leaves
 
 from tl_jacobian.core.fallback import check_vectors
 from tl_jacobian.core.gradients import ancestors
 from tl_jacobian.core.subspace import Subspace
 from tl_jacobian.host.hooks import EVERY_MODULE, Hook
 from tl_jacobian.host.model import Host
-from tl_jacobian.host.taps import Tap, on_call
+from tl_jacobian.host.taps import Tap, has_backward_hooks, on_call
 from tl_jacobian.jacobian.linearise.graph import is_input
 
 
@@ -34,6 +35,7 @@ class Effects:
     removed: list[Subspace] = field(default_factory=list)
     nonlinear: list[Hook] = field(default_factory=list)
     opaque: list[Hook] = field(default_factory=list)
+    spans_blocks: bool = False  # A backward hook is on a module that began before this block's input.
 
 
 class HookAudit:
@@ -44,6 +46,7 @@ class HookAudit:
         self._everywhere = [hook for hook in host.hooks.all if hook.site == EVERY_MODULE]
         self._effects = Effects()
         self.editors: list[Hook] = list(self._everywhere)
+        self.retaining: list[Tensor] = []  # Activations that keep their gradient, which our checks would add to.
         for module, hooks in host.hooks.by_module().items():
             watch = self._watch_point if all(hook.edits_activation_only for hook in hooks) else self._watch_module
             watch(module, hooks, stack)
@@ -62,11 +65,25 @@ class HookAudit:
             kind += hooks
 
     def _watch_module(self, module: nn.Module, hooks: list[Hook], stack: ExitStack) -> None:
-        def note(_: Any) -> None:
+        entered: list[Effects] = []
+
+        def note() -> None:
             self._note(hooks, self._effects.nonlinear if any(h.stands_in for h in hooks) else self._effects.opaque)
 
-        stack.enter_context(on_call(module, note))
-        stack.enter_context(Tap(module).attach(note))
+        def enter(_: Any) -> None:
+            note()
+            entered[:] = [self._effects]
+
+        def leave(output: Any) -> None:
+            note()
+            self._notice(output)
+            self._effects.spans_blocks |= has_backward_hooks(module) and entered[0] is not self._effects
+
+        stack.enter_context(on_call(module, enter))
+        stack.enter_context(Tap(module).attach(leave))
+
+    def _notice(self, activation: Any) -> None:
+        self.retaining += [x for x in tree_leaves(activation) if isinstance(x, Tensor) and x.retains_grad]
 
     def _watch_point(self, module: nn.Module, hooks: list[Hook], stack: ExitStack) -> None:
         before: list[Any] = []
@@ -86,6 +103,7 @@ class HookAudit:
         def compare(y: Any) -> None:
             x, version, edge = before
             writers = [hook for hook in hooks if hook not in readers]
+            self._notice([x, y])
             before.clear()
             readers.clear()
             untouched = getattr(y, "_version", None) == version

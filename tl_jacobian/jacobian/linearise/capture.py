@@ -14,11 +14,12 @@ from torch.autograd.graph import GradientEdge
 
 from tl_jacobian.host.blocks import Block
 from tl_jacobian.host.freezing import thawed
+from tl_jacobian.host.layout import Layout
 from tl_jacobian.host.model import Host, StopPass
 from tl_jacobian.host.taps import BlockCall, Tap, on_call
 from tl_jacobian.jacobian.closed_form.activations import Activations
 from tl_jacobian.jacobian.linearise.audit import Effects, HookAudit
-from tl_jacobian.jacobian.linearise.graph import Graph, Stream, mark_input, vectors_at_once
+from tl_jacobian.jacobian.linearise.graph import BlockInput, Graph, Stream, vectors_at_once
 from tl_jacobian.jacobian.operator import Rows
 
 Token = Float[Tensor, "prompt width"]
@@ -32,6 +33,7 @@ class Batch:
     indices: Int[Tensor, " prompt"]
     real: Bool[Tensor, "prompt pos"]
     tokens: Int[Tensor, "prompt pos"] | None
+    layout: Layout | None = None  # Where the tokens stand, if they are not whole prompts.
 
     def select(self, rows: Rows) -> Batch:
         numbers = torch.tensor(self.numbers)[rows].tolist()
@@ -91,6 +93,7 @@ class Capture:
         self._host, self._layers, self._locate, self._on_block = host, layers, locate, on_block
         self._described, self._inject = described or {}, inject or {}
         self._connected, self._stop, self._graph_bytes, self._n_keys = connected, stop, graph_bytes, n_keys
+        self._inputs = {layer: BlockInput(connected=connected) for layer in layers}
         self.batch: Batch | None = None
         self._open: tuple[int, Stream, GradientEdge] | None = None
         self._written: Token | None = None
@@ -104,6 +107,14 @@ class Capture:
             self.audit = HookAudit(host, stack, lambda: self._written is not None)
             for layer in self._layers:
                 stack.enter_context(Tap(host.block_output(layer)).attach(self._at_output, first=True))
+            for layer, block_input in self._inputs.items():
+                # A cut before the hooks would take their edits from the block before, unless there is none.
+                if (
+                    not host.hooks.portable
+                    and layer not in self._inject
+                    and (self._connected or layer == min(self._layers))
+                ):
+                    stack.enter_context(Tap(host.stream(layer)).attach(block_input.before_hooks, first=True))
             for layer in sorted({*self._inject, *self._layers, *(layer + 1 for layer in self._layers)}):
                 stack.enter_context(Tap(host.stream(layer)).attach(partial(self._at_stream, layer)))
             for layer, block in self._described.items():
@@ -118,7 +129,10 @@ class Capture:
 
     def _at_stream(self, layer: int, stream: Stream) -> Stream:
         batch = self.batch = self.batch or self._locate(stream)
+        self._host.check_rows(stream, len(batch.numbers))
         effects = self.audit.take()
+        if layer in self._inputs:
+            stream = self._inputs[layer].settle(stream)
         if self._open:
             self._close_block(batch, stream, effects)
         if layer > max(self._layers) and self._stop:
@@ -128,7 +142,7 @@ class Capture:
         if layer not in self._layers:
             return stream.clone() if self._connected else stream.detach().clone()  # Later hooks may edit in place.
         batch.check_finite(batch.token(stream), f"the input of layer {layer}")
-        copy, edge = mark_input(stream, connected=self._connected)
+        copy, edge = self._inputs[layer].after_hooks(stream)
         self._open = layer, stream.detach(), edge
         return copy
 

@@ -29,13 +29,16 @@ class Chooser:
     def __call__(self, block: BlockPass) -> None:
         result = self.result = self.result or Linearised(block.batch)
         graph, effects = block.graph, block.effects
-        self._trace_paths(block, result)
+        has_path = self._trace_paths(block, result)
         if self._keep_whole:
             first = result.whole or graph
             result.whole = replace(
                 graph, input=first.input, layer_inputs={**first.layer_inputs, block.layer: graph.input}
             )
         result.final_stream = block.batch.token(graph.output)
+        if not has_path:
+            result.blocks[block.layer] = graph
+            return
 
         closed = self._closed_form(block)
         if closed and not (self._check or effects.opaque or block.activations.mismatches):
@@ -53,13 +56,15 @@ class Chooser:
         result.blocks[block.layer] = graph
         self.general.append((block, live))
 
-    def _trace_paths(self, block: BlockPass, result: Linearised) -> None:
-        reached = block.graph.inputs_reached()
-        if not any(node is block.graph.input.node for node in reached):
+    def _trace_paths(self, block: BlockPass, result: Linearised) -> bool:
+        """Note any path around the stream. False if it is the only one, which only a whole graph can follow."""
+        reached, effects = block.graph.inputs_reached(), block.effects
+        has_path = any(node is block.graph.input.node for node in reached)
+        if not (has_path or (reached and self._keep_whole)):
             raise no_path(f"layer {block.layer}")
-        if len(reached) > 1:
-            by_hook = block.effects.nonlinear or block.effects.opaque
-            (result.carried if by_hook else result.unchained).add(block.layer)
+        if len(reached) > has_path or effects.spans_blocks:
+            (result.carried if effects.nonlinear or effects.opaque else result.unchained).add(block.layer)
+        return has_path
 
     def _closed_form(self, block: BlockPass) -> ClosedForm | None:
         """The closed form, unless the hooks or the guard rule it out. A hook's constant may excuse a mismatch."""

@@ -21,15 +21,42 @@ Stream = Float[Tensor, "prompt pos *width"]
 _MARK = "tl_jacobian.block_input"
 
 
-def mark_input(stream: Stream, *, connected: bool) -> tuple[Stream, GradientEdge]:
-    """A copy of the stream to go on with, and its place in the graph, which later edits in place cannot move.
+class BlockInput:
+    """Gives a block's input a node of its own in the graph, since the embeddings can also reach a block by other paths.
 
-    It is a node of its own, because the embeddings can also reach a block by other paths.
+    Hooks that edit the stream belong to the block before. Hooks that only read it belong to this one, which matters if
+    they use it later. So attach `before_hooks` first at the site where that may be so, and `after_hooks` last.
     """
-    copy = (stream if connected and stream.requires_grad else stream.detach().requires_grad_()).clone()
-    edge = get_gradient_edge(copy)
-    edge.node.metadata[_MARK] = True  # type: ignore[index]
-    return copy, edge
+
+    def __init__(self, *, connected: bool) -> None:
+        self._connected = connected
+        self._early: tuple[Stream, Stream, int, GradientEdge] | None = None
+
+    def before_hooks(self, stream: Stream) -> Stream:
+        copy, edge = self._mark(stream)
+        self._early = stream, copy, copy._version, edge
+        return copy
+
+    def settle(self, stream: Stream) -> Stream:
+        """The stream after the hooks, as the block before should see it."""
+        if self._early:
+            original, copy, version, edge = self._early
+            if stream is copy and copy._version == version and not copy._backward_hooks:
+                return original
+            del edge.node.metadata[_MARK]  # type: ignore[attr-defined]
+            self._early = None
+        return stream
+
+    def after_hooks(self, stream: Stream) -> tuple[Stream, GradientEdge]:
+        """The stream to go on with, and its place in the graph, which later edits in place cannot move."""
+        stream = stream if self._early and stream is self._early[0] else self.settle(stream)
+        return (self._early[1], self._early[3]) if self._early else self._mark(stream)
+
+    def _mark(self, stream: Stream) -> tuple[Stream, GradientEdge]:
+        copy = (stream if self._connected and stream.requires_grad else stream.detach().requires_grad_()).clone()
+        edge = get_gradient_edge(copy)
+        edge.node.metadata[_MARK] = True  # type: ignore[index]
+        return copy, edge
 
 
 def is_input(node: Any) -> bool:
@@ -85,6 +112,9 @@ class Graph(Operator):
 
     def from_each_layer(self, u: Vectors | None) -> Iterator[tuple[int, Vectors]]:
         """u @ J, or without u J itself, for the J from each block's input."""
+        reached = set(ancestors(self.output))
+        for layer in (layer for layer, edge in self.layer_inputs.items() if edge.node not in reached):
+            raise ValueError(f"a hook skips layer {layer}, so no map starts at its input. Pass a later start=.")
         if u is None and self.d_out > self.width:
             return ((layer, replace(self, input=edge).dense()) for layer, edge in self.layer_inputs.items())
         return zip(self.layer_inputs, self._pull(self._identity() if u is None else u, [*self.layer_inputs.values()]))
@@ -107,20 +137,27 @@ class Graph(Operator):
         return torch.eye(min(self.width, self.d_out)).expand(len(self), -1, -1)
 
     def _pull(self, u: Vectors, inputs: list[GradientEdge]) -> list[Vectors]:
-        results = []
+        results, (u, sizes) = [], unit_sized(u)
         for chunk in u.transpose(0, 1).split(self.vectors_at_once):
             cotangents = self.output.new_zeros(len(chunk), *self.output.shape)
             cotangents.flatten(3)[:, torch.arange(len(self)), self.indices] = chunk.to(self.output)
             gradients = (_widened(x).flatten(3) for x in pull_back_each(self.output, inputs, cotangents))
             results.append([(x * self.nudged.to(x.device)[..., None]).sum(2) for x in gradients])
-        return [torch.cat(parts).transpose(0, 1) for parts in zip(*results)]
+        return [(x := torch.cat(parts).transpose(0, 1)) * sizes.to(x) for parts in zip(*results)]
 
     def _push(self, v: Vectors) -> Vectors:
-        product, results = push_forward(self.output, self.input), []
+        product, results, (v, sizes) = push_forward(self.output, self.input), [], unit_sized(v)
         for chunk in v.transpose(0, 1).split(self.vectors_at_once):
             tangents = (chunk[:, :, None] * self.nudged.to(chunk.device)[..., None]).reshape(-1, *self.input_shape)
             results.append(product(tangents).flatten(3)[:, torch.arange(len(self)), self.indices])
-        return _widened(torch.cat(results).transpose(0, 1))
+        return (x := _widened(torch.cat(results).transpose(0, 1))) * sizes.to(x)
+
+
+def unit_sized(vectors: Vectors) -> tuple[Vectors, Float[Tensor, "prompt vector 1"]]:
+    """The vectors, scaled into the range of half precision, and the scales. Powers of two round nothing."""
+    largest = _widened(vectors).abs().amax(-1, keepdim=True)
+    sizes = torch.where(largest > 0, largest, 1).log2().round().exp2()
+    return vectors / sizes, sizes
 
 
 def _widened(x: Tensor) -> Tensor:

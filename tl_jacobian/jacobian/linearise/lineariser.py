@@ -87,9 +87,14 @@ class Lineariser:
     def _own_pass(self, batch: Batch, inject: Mapping[int, Stream] | None) -> Linearised:
         def run(edits: Sequence[tuple[Tap, Edit]]) -> Chooser:
             assert batch.tokens is not None
-            capture, chooser = self.watch(lambda _: batch, connected=self.needs_whole_graph, stop=True, inject=inject)
+            capture, chooser = self.watch(
+                lambda _: batch,
+                connected=self.needs_whole_graph or not self.host.hooks.portable,
+                stop=True,
+                inject=inject,
+            )
             with capture.watching(), self.plan.freezer.frozen(), torch.enable_grad():
-                self.host.run(batch.tokens, edits)
+                self.host.run(batch.tokens, edits, layout=batch.layout)
             return chooser
 
         if mlp_input := self._last_mlp_input():

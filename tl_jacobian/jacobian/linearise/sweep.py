@@ -9,6 +9,7 @@ from jaxtyping import Int
 from torch import Tensor
 
 from tl_jacobian.host.batching import Batcher, real_tokens
+from tl_jacobian.host.layout import Layout
 from tl_jacobian.host.prompts import Tokens
 from tl_jacobian.host.taps import Tap
 from tl_jacobian.jacobian.head import Head
@@ -62,4 +63,13 @@ class Sweep:
         here = torch.arange(len(rows))[:, None], indices[:, None]
         streams = host.read(tokens, {n: Tap(host.stream(n)) for n in range(lineariser.request.layers.stop)})
         alone = {layer: stream[here] for layer, stream in streams.items()}
-        return lineariser.own_pass(Batch(rows, 0 * indices, real[here], tokens[here]), alone)
+        lone = Batch(rows, 0 * indices, real[here], tokens[here], Layout(indices[:, None], real.sum(1)))
+        try:
+            return lineariser.own_pass(lone, alone)
+        except IndexError as error:
+            if host.hooks.portable:
+                raise
+            raise ValueError(
+                f"isolated context shows the hooks a lone token, and one of them failed on it ({error}). Use "
+                'context="full", or choose positions with steer, ablate or clamp.'
+            ) from error
