@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import tl_jacobian as tj
-from tests.support import models
+from tests.support import models, reference
 from tl_jacobian import cli
 from tl_jacobian.host.loading import quiet_host
 
@@ -118,3 +118,19 @@ def test_our_warnings_reach_the_user_on_one_line_and_the_libraries_do_not(capsys
         for module in ("tl_jacobian.jacobian.routes", "tl_jacobian.jacobian.routes", "transformer_lens"):
             exec("warn(f'from\\n {__name__}', stacklevel=2)", {"__name__": module, "warn": warnings.warn})
     assert capsys.readouterr().err == "tl-jacobian: warning: from tl_jacobian.jacobian.routes\n"
+
+
+@pytest.mark.skipif(not models.BRIDGE, reason="only the bridge has these families")
+@pytest.mark.parametrize("family", ["opt", "gptj", "qwen3_5_text"])
+def test_the_command_runs_on_a_saved_model_of_another_family(family, command, monkeypatch, tmp_path):
+    from tests.support import census, tokenizers
+
+    census.hugging_face(family).save_pretrained(tmp_path / "saved")
+    tokenizers.sentencepiece().save_pretrained(tmp_path / "saved")
+    prompts = [[token % census.VOCAB for token in prompt] for prompt in PROMPTS]
+    monkeypatch.setattr(cli, "load_model", tj.load_model)
+    monkeypatch.setattr(cli, "sample_passages", lambda: prompts)
+    monkeypatch.setattr(cli, "_write_figures", lambda *_: None)
+    assert command("saved") == 0
+    found = tj.load(tmp_path / "tl-jacobian-saved/stack.safetensors").matrices
+    assert reference.error(found, reference.means(census.build(family), prompts)[0]) < 1e-4

@@ -149,8 +149,8 @@ def _results_folder(folder: Path, overwrite: bool) -> Iterator[list[Path]]:
 
 
 def _describe(stack: JacobianStack, ranks: pd.DataFrame) -> str:
-    source = stack.provenance
-    if source.options["context"] == "isolated":
+    origin = stack.provenance
+    if origin.options["context"] == "isolated":
         single = "that prompt's own product. In isolated context it is not a derivative of the real pass."
     elif not stack.chains:
         single = "that prompt's own product. Something goes around the token's stream, so it is not a derivative."
@@ -162,8 +162,8 @@ def _describe(stack: JacobianStack, ranks: pd.DataFrame) -> str:
         errors = f"error:            its standard error, by a jackknife over {len(stack.groups)} groups of prompts."
     return "\n".join(
         [
-            f"{source.model}: {stack.n_prompts} prompts, position {source.options['position']}, "
-            f"{source.options['context']} context, route {source.route}",
+            f"{origin.model}: {stack.n_prompts} prompts, position {origin.options['position']}, "
+            f"{origin.options['context']} context, route {origin.route}",
             f"\nCumulative effective rank, out of {stack.matrices.shape[1]}, from each block to the end:\n",
             ranks.rename_axis("from block").reset_index().to_string(index=False, float_format="%.1f"),
             "\nproduct of means: each block's Jacobian is averaged over the prompts, and the means are multiplied.",

@@ -5,6 +5,8 @@ import torch
 
 from tl_jacobian.core.divergence import kl_divergence
 
+pytestmark = pytest.mark.any_host
+
 
 def test_kl_matches_torch_and_broadcasts():
     generator = torch.Generator().manual_seed(0)

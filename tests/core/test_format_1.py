@@ -12,6 +12,8 @@ import torch
 import tl_jacobian as tj
 from tests.support.results import read_raw, same
 
+pytestmark = pytest.mark.any_host
+
 FILES = {path.stem: path for path in sorted(Path(__file__).with_name("format_1").iterdir())}
 
 

@@ -11,6 +11,8 @@ import tl_jacobian as tj
 from tests.support import models
 from tests.support.reference import error
 
+pytestmark = pytest.mark.any_host
+
 PROMPTS, FUTURES = models.prompts(7, 6, 5, 4, 3, 7, 2), [[], [1, 2], [3]]
 RUNS = {
     "layers": (tj.layer_jacobians, "matrices"),

@@ -6,6 +6,8 @@ import torch
 from tests.support import models
 from tl_jacobian import Spectrum
 
+pytestmark = pytest.mark.any_host
+
 
 def test_measures_of_a_worked_example():
     spectrum = Spectrum([1.0, 2.0, 0.0])

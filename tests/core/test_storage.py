@@ -19,6 +19,8 @@ import tl_jacobian as tj
 from tests.support.results import read_raw, same
 from tl_jacobian.core import files, storage
 
+pytestmark = pytest.mark.any_host
+
 
 @pytest.fixture
 def define(monkeypatch):

@@ -10,6 +10,8 @@ from tl_jacobian.core.checks import seeded
 from tl_jacobian.core.moments import Moments
 from tl_jacobian.core.subspace import as_subspace
 
+pytestmark = pytest.mark.any_host
+
 
 @pytest.mark.parametrize("seed", range(5))
 def test_angles_overlap_and_projection_match_the_textbook(seed):

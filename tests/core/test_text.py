@@ -5,6 +5,8 @@ import pytest
 
 import tl_jacobian as tj
 
+pytestmark = pytest.mark.any_host
+
 LINES = [
     "The cat sat, and waited.",
     "Привет, мой café",

@@ -7,6 +7,8 @@ import tl_jacobian as tj
 from tests.support import models, reference
 from tests.support.reference import error
 
+pytestmark = pytest.mark.any_host
+
 PROMPTS = models.prompts(*[3, 4, 5] * 4)
 
 

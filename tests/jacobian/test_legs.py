@@ -12,6 +12,8 @@ import tl_jacobian as tj
 from tests.support import models
 from tests.support.models import vector
 
+pytestmark = pytest.mark.any_host
+
 QUIET = {"progress": False}
 
 

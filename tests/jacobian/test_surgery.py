@@ -11,6 +11,8 @@ from tests.support import reference
 from tests.support.models import vector
 from tests.support.reference import error
 
+pytestmark = pytest.mark.any_host
+
 ORDERS = ["unsorted", "descending", "ascending"]
 ROTATION = torch.linalg.qr(vector(10, 10, seed=99)).Q
 

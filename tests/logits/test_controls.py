@@ -12,6 +12,8 @@ from tests.support.models import vector
 from tests.support.reference import error
 from tl_jacobian.logits.exponent import Exponent
 
+pytestmark = pytest.mark.any_host
+
 
 def matrix_of(entries, futures=None):
     n, n_futures, width = entries.shape

@@ -9,6 +9,8 @@ import torch
 from tests.support.reference import error
 from tl_jacobian import worlds
 
+pytestmark = pytest.mark.any_host
+
 MESS, BLOCH = worlds.mess3(0.1, 0.8), worlds.bloch_walk(1, 3)
 BITS = worlds.from_operators([[[0.6, 0.2], [0.1, 0.1]], [[0.1, 0.1], [0.3, 0.5]]])
 OTHER_BITS = worlds.from_operators([[[0.1, 0.2], [0.7, 0.1]], [[0.1, 0.6], [0.1, 0.1]]])

@@ -78,26 +78,26 @@ def load(path: PathLike) -> Any:
 
     A file that is damaged, foreign or from a newer release raises ValueError.
     """
-    source = Path(path).expanduser()
-    if not source.is_file():
-        raise FileNotFoundError(f"there is no file at {source}.")
+    location = Path(path).expanduser()
+    if not location.is_file():
+        raise FileNotFoundError(f"there is no file at {location}.")
     try:
-        with safe_open(source, "pt") as file, torch.inference_mode(False):
+        with safe_open(location, "pt") as file, torch.inference_mode(False):
             metadata = file.metadata() or {}
             if METADATA_KEY not in metadata:
-                raise ValueError(f"{source} is a safetensors file, but tl_jacobian did not write it.")
+                raise ValueError(f"{location} is a safetensors file, but tl_jacobian did not write it.")
             description = json.loads(metadata[METADATA_KEY])
             version = description["version"]
             if version > FORMAT_VERSION:
-                raise _newer(source, f"format version {version}")
+                raise _newer(location, f"format version {version}")
             # Cloned, because the file is memory-mapped and may be replaced.
             tensors = {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118
             checked = version > 1 or CHECKSUM_KEY in metadata
             if checked and metadata[CHECKSUM_KEY] != checksum(metadata[METADATA_KEY], tensors):
-                raise ValueError(f"{source} is damaged: its contents do not match its checksum. Restore or redo it.")
-            return _Reader(source, version, tensors).decode(description["result"])
+                raise ValueError(f"{location} is damaged: its contents do not match its checksum. Restore or redo it.")
+            return _Reader(location, version, tensors).decode(description["result"])
     except (SafetensorError, json.JSONDecodeError, KeyError, TypeError) as error:
-        raise ValueError(f"{source} is truncated, damaged or not a tl_jacobian file ({error}).") from error
+        raise ValueError(f"{location} is truncated, damaged or not a tl_jacobian file ({error}).") from error
 
 
 def checksum(description: str, tensors: Mapping[str, Tensor]) -> str:
@@ -167,7 +167,7 @@ class _Writer:
 class _Reader:
     """Rebuilds a result from its JSON values. Those of format 1 are a subset of today's."""
 
-    source: Path
+    location: Path
     version: int
     tensors: dict[str, Tensor]
 
@@ -198,13 +198,13 @@ class _Reader:
     def _result(self, value: dict[str, Any]) -> Savable:
         tag = value["type"]
         if tag not in Savable.types:
-            raise _newer(self.source, f"a result of type {tag!r}")
+            raise _newer(self.location, f"a result of type {tag!r}")
         kind: Any = Savable.types[tag]
         fields = {key: self.decode(item) for key, item in value["fields"].items()}
         if self.version < FORMAT_VERSION:
             fields = kind._migrate(fields, self.version)
         if unknown := fields.keys() - {field.name for field in dataclasses.fields(kind)}:
-            raise _newer(self.source, f"a {tag} with the field {min(unknown)!r}")
+            raise _newer(self.location, f"a {tag} with the field {min(unknown)!r}")
         known = value.get("added_options", ())
         if added := {name: default for name, default in kind._added_options.items() if name not in known}:
             provenance = fields["provenance"]
@@ -222,5 +222,5 @@ def _plain(value: Any) -> Any:
     raise TypeError(f"a {type(value).__name__} cannot be saved. Use numbers, text, tensors, tuples and dicts.")
 
 
-def _newer(source: Path, what: str) -> ValueError:
-    return ValueError(f"{source} has {what}, which this release does not know. Upgrade tl-jacobian.")
+def _newer(location: Path, what: str) -> ValueError:
+    return ValueError(f"{location} has {what}, which this release does not know. Upgrade tl-jacobian.")

@@ -36,17 +36,17 @@ def read_prompts_file(path: PathLike, field: str | None = None) -> list[str]:
     Example:
         >>> prompts = tj.read_prompts_file("questions.csv", field="Question")
     """
-    source = Path(path).expanduser()
+    location = Path(path).expanduser()
     try:
-        prompts = [prompt for prompt in _read(source, field) if prompt.strip()]
+        prompts = [prompt for prompt in _read(location, field) if prompt.strip()]
     except UnicodeDecodeError as error:
         raise ValueError(
-            f"{source} is not UTF-8; it may be UTF-16 or a Windows code page. Save it as UTF-8."
+            f"{location} is not UTF-8; it may be UTF-16 or a Windows code page. Save it as UTF-8."
         ) from error
     except ValueError as error:
-        raise ValueError(f"{source}: {error}") from error
+        raise ValueError(f"{location}: {error}") from error
     if not prompts:
-        raise ValueError(f"{source} has no prompts: it is empty, or all its entries are blank.")
+        raise ValueError(f"{location} has no prompts: it is empty, or all its entries are blank.")
     return prompts
 
 
@@ -55,11 +55,11 @@ def sample_passages() -> list[str]:
     return read_prompts_file(Path(__file__).with_name("passages.txt"))
 
 
-def _read(source: Path, field: str | None) -> list[str]:
-    suffix = source.suffix.lower()
+def _read(location: Path, field: str | None) -> list[str]:
+    suffix = location.suffix.lower()
     if suffix in _OTHER_FORMATS:
         raise ValueError(f"{suffix[1:].upper()} files are not read. Save it as text, CSV, TSV, JSON or JSON Lines.")
-    text = source.read_bytes().decode("utf-8-sig")
+    text = location.read_bytes().decode("utf-8-sig")
     if "\0" in text:
         raise ValueError("it has NUL bytes, so it is UTF-16 or binary. Save it as UTF-8.")
     if suffix in _READERS:

@@ -172,8 +172,8 @@ def _check_stack(stack: JacobianStack, host: Host, provenance: Provenance) -> No
         raise ValueError(f"stack is complex, so its directions are not in the residual stream. {remedy}")
     if stack.matrices.shape[1] != host.d_model or stack.layers.stop > host.n_layers:
         raise ValueError(f"{stack} does not fit the {host.n_layers} blocks of width {host.d_model}. {remedy}")
-    source = stack.provenance
-    if source.weights and (source.weights, source.hooks) != (provenance.weights, provenance.hooks):
+    origin = stack.provenance
+    if origin.weights and (origin.weights, origin.hooks) != (provenance.weights, provenance.hooks):
         raise ValueError(f"stack was measured with other weights or hooks than {host.name} has now. {remedy}")
 
 

@@ -258,8 +258,8 @@ def _token_r2(sample: Sample) -> Float[Tensor, " factor"]:
 
 def with_current_world(fields: dict[str, Any], version: int) -> dict[str, Any]:
     """The fields of a result from an older file, with its world named as it is made today."""
-    source = fields["provenance"]
-    return fields | {"provenance": source.with_options(world=current_names(source.options["world"], version))}
+    origin = fields["provenance"]
+    return fields | {"provenance": origin.with_options(world=current_names(origin.options["world"], version))}
 
 
 def off_diagonal_mean(matrix: Float[Tensor, "n n"]) -> float:

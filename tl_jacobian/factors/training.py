@@ -117,8 +117,8 @@ def train_on_world(
     ):
         # The fused update is one call, so Ctrl-C cannot land in the middle of it.
         optimiser = torch.optim.Adam(parameters, learning_rate, betas=(0.9, 0.98), fused=True)
-        source = training_batches(world, batch_size, length, seed, host.device, host.work_dtype)
-        for step, (inputs, following, optimal) in zip(range(steps + 1), source):
+        supply = training_batches(world, batch_size, length, seed, host.device, host.work_dtype)
+        for step, (inputs, following, optimal) in zip(range(steps + 1), supply):
             loss, kl = batch_loss(host.forward(inputs), following if targets == "sampled" else None, optimal)
             row = {"step": step, "loss": loss.item(), "kl": kl.item()}
             if not math.isfinite(row["loss"]):

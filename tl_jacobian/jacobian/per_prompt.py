@@ -228,10 +228,10 @@ class PromptJacobians:
         return result if self._has_prompt_axis else result[..., 0, :, :]
 
     def __repr__(self) -> str:
-        source, layers = self.provenance, self._job.request.layers
+        origin, layers = self.provenance, self._job.request.layers
         return (
-            f"PromptJacobians({source.model}, {' x '.join(map(str, self.shape))}, blocks {layers[0]} to {layers[-1]}"
-            f"{describe_options(source)})"
+            f"PromptJacobians({origin.model}, {' x '.join(map(str, self.shape))}, blocks {layers[0]} to {layers[-1]}"
+            f"{describe_options(origin)})"
         )
 
 

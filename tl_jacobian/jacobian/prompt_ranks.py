@@ -39,12 +39,12 @@ class PromptRanks(Table, tag="PromptRanks"):
 
     def plot(self, ax: Axes | None = None, *, measure: Measure = "effective_rank", label: str = "") -> Axes:
         """The median of `measure` against the first block, in a band that holds the middle half of the prompts."""
-        table, source = self.quartiles(measure), self.provenance
-        title = f"Single-prompt Jacobians of {source.model}, {source.n_prompts} prompts"
+        table, origin = self.quartiles(measure), self.provenance
+        title = f"Single-prompt Jacobians of {origin.model}, {origin.n_prompts} prompts"
         ax = plotting.axes(
             ax, "first block", f"{measure.replace('_', ' ')} (median and quartiles)", title, whole_x=True
         )
-        label = label or describe_options(source).removeprefix(", ")
+        label = label or describe_options(origin).removeprefix(", ")
         (line,) = ax.plot(table.index, table["median"], marker="o", label=plotting.legend_label(label))
         ax.fill_between(table.index, table["lower"], table["upper"], color=line.get_color(), alpha=0.25, linewidth=0)
         ax.update_datalim([(table.index[0], 0)])
@@ -54,10 +54,10 @@ class PromptRanks(Table, tag="PromptRanks"):
         return ax
 
     def __repr__(self) -> str:
-        source, table = self.provenance, self.quartiles()
+        origin, table = self.provenance, self.quartiles()
         lower, median, upper = table.iloc[0]
         return (
-            f"PromptRanks({source.model}, {source.n_prompts} prompts{describe_options(source)}: median effective rank "
+            f"PromptRanks({origin.model}, {origin.n_prompts} prompts{describe_options(origin)}: median effective rank "
             f"{median:.1f} from block {table.index[0]}, quartiles {lower:.1f} to {upper:.1f})"
         )
 

@@ -151,20 +151,20 @@ class JacobianStack(Savable, tag="JacobianStack", added_options=ADDED_OPTIONS):
 
         Its layer ℓ starts at the output of block ℓ, so it gets the product from block ℓ + 1 to the end.
         """
-        source = self.provenance
+        origin = self.provenance
         if self.layers.stop != self.depth or self.depth == 1 or self.matrices.is_complex():
             raise ValueError("a lens needs a model's own Jacobians, up to the last of at least two blocks.")
-        if not self.chains or "center_writing_weights" in source.processing:
+        if not self.chains or "center_writing_weights" in origin.processing:
             raise ValueError("a lens needs raw weights, and blocks whose Jacobians chain.")
         lens, products = jacobian_lens_class(), dict(self._products(self.layers))
         metadata = {
-            "model_name": source.model,
+            "model_name": origin.model,
             "target_layer": self.layers[-1],
             "estimator": "tl_jacobian_product_of_means",
             "matrices": f"{PRODUCT}, at one position; not the lens's own sum over later positions",
-            "position": source.options["position"],
-            "context": source.options["context"],
-            "hooks": list(source.hooks),
+            "position": origin.options["position"],
+            "context": origin.options["context"],
+            "hooks": list(origin.hooks),
         }
         matrices = {layer - 1: product for layer, product in products.items() if layer}
         return lens(matrices, n_prompts=self.n_prompts, d_model=self.matrices.shape[1], metadata=metadata)
@@ -245,7 +245,7 @@ class JacobianStack(Savable, tag="JacobianStack", added_options=ADDED_OPTIONS):
         shape = f"blocks {layers[0]} to {layers[-1]}, {d_model} x {d_model}"
         if not self.n_prompts:
             return f"JacobianStack({shape})"
-        source = self.provenance
-        context = f"{source.options['context']} context" + (", operated" if "surgery" in source.options else "")
-        context += f", frozen {' and '.join(frozen)}" if (frozen := source.options.get("freeze")) else ""
-        return f"JacobianStack({source.model}, {shape}, mean of {self.n_prompts} prompts, {context}, {source.route})"
+        origin = self.provenance
+        context = f"{origin.options['context']} context" + (", operated" if "surgery" in origin.options else "")
+        context += f", frozen {' and '.join(frozen)}" if (frozen := origin.options.get("freeze")) else ""
+        return f"JacobianStack({origin.model}, {shape}, mean of {self.n_prompts} prompts, {context}, {origin.route})"

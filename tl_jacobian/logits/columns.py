@@ -14,7 +14,7 @@ from tl_jacobian.core.checks import check_int
 from tl_jacobian.host.prompts import Tokens
 from tl_jacobian.host.readout import gram_root
 from tl_jacobian.logits.grid import Grid, Tile
-from tl_jacobian.logits.sources import Source
+from tl_jacobian.logits.predictors import Predictor
 
 LOGITS_AT_ONCE = 2**23
 
@@ -38,18 +38,18 @@ def read_columns(columns: Any, n_futures: int, d_vocab: int) -> int | Int[Tensor
 
 
 def top_tokens(
-    source: Source, histories: Sequence[Tokens], futures: Sequence[Tokens], count: int, memory: float | None
+    predictor: Predictor, histories: Sequence[Tokens], futures: Sequence[Tokens], count: int, memory: float | None
 ) -> Int[Tensor, "future column"]:
     """For each future, the tokens whose centred logit is largest after any of the histories."""
-    grid = Grid(source, histories, futures, memory)
-    best = torch.full((len(futures), count), -torch.inf, dtype=source.dtype)
+    grid = Grid(predictor, histories, futures, memory)
+    best = torch.full((len(futures), count), -torch.inf, dtype=predictor.dtype)
     ids = torch.arange(count).repeat(len(futures), 1)
     for rows in grid.batches():
         for tile in grid.tiles(rows):
-            step = max(1, LOGITS_AT_ONCE // (len(tile.histories) * source.d_vocab_out))
+            step = max(1, LOGITS_AT_ONCE // (len(tile.histories) * predictor.d_vocab_out))
             for some, states in zip(torch.tensor(tile.futures).split(step), tile.states[0].split(step, 1)):
                 # A token outside the running top can enter it only through a new entry, so the top suffices.
-                peaks = centred(source.logits(states)).amax(0).cpu()
+                peaks = centred(predictor.logits(states)).amax(0).cpu()
                 peaks.scatter_reduce_(1, ids[some], best[some], "amax")
                 best[some], ids[some] = peaks.topk(count)
     return ids
@@ -66,12 +66,12 @@ class Entries:
     models give coordinates with the same inner products, and softcapped ones give their states.
     """
 
-    def __init__(self, source: Source, token_ids: Int[Tensor, "future column"] | None) -> None:
-        self.source, self.token_ids = source, token_ids
-        self.is_linear = source.readout is not None and not source.readout.softcap
+    def __init__(self, predictor: Predictor, token_ids: Int[Tensor, "future column"] | None) -> None:
+        self.predictor, self.token_ids = predictor, token_ids
+        self.is_linear = predictor.readout is not None and not predictor.readout.softcap
 
     def __call__(self, tile: Tile) -> Float[Tensor, "site history future column"]:
-        readout, states = self.source.readout, tile.states
+        readout, states = self.predictor.readout, tile.states
         if readout and self.is_linear:
             if self.token_ids is None:
                 return (states.double() @ self._root[:-1] + self._root[-1]).to(states.dtype)
@@ -81,10 +81,10 @@ class Entries:
             return entries.transpose(0, 1).unflatten(0, states.shape[:2])
         if self.token_ids is None:
             return states
-        step = max(1, LOGITS_AT_ONCE // self.source.d_vocab_out)
+        step = max(1, LOGITS_AT_ONCE // self.predictor.d_vocab_out)
         ids = self.token_ids[list(tile.futures)].expand(*states.shape[:2], -1, -1)
         parts = [
-            centred(self.source.logits(some)).gather(1, wanted.to(some.device))
+            centred(self.predictor.logits(some)).gather(1, wanted.to(some.device))
             for some, wanted in zip(states.flatten(0, 2).split(step), ids.flatten(0, 2).split(step))
         ]
         return torch.cat(parts).view(ids.shape)
@@ -92,5 +92,5 @@ class Entries:
     @cached_property
     def _root(self) -> Float[Tensor, "d_model+1 d_model+1"]:
         """R with RRᵀ = WWᵀ, for the centred unembedding W with its bias as one more row."""
-        assert self.source.readout
-        return gram_root(self.source.readout.centred_gram())
+        assert self.predictor.readout
+        return gram_root(self.predictor.readout.centred_gram())

@@ -17,8 +17,8 @@ from tl_jacobian.host.batching import longest_first
 from tl_jacobian.host.prompts import Prompts, Tokens, read_prompts
 from tl_jacobian.logits.columns import LOGITS_AT_ONCE, Entries, centred, read_columns, top_tokens
 from tl_jacobian.logits.grid import Grid
-from tl_jacobian.logits.matrix import LogitMatrix, row_factor
-from tl_jacobian.logits.sources import Source, open_source
+from tl_jacobian.logits.matrix import LogitMatrix, row_root
+from tl_jacobian.logits.predictors import Predictor, open_predictor
 
 
 def logit_matrix(
@@ -56,32 +56,32 @@ def logit_matrix(
     sites: list[Any] = [at] if at is None or isinstance(at, str) else list(dict.fromkeys(at))
     if not sites:
         raise ValueError("at is empty. Pass at least one site, or None for the model's output.")
-    source = open_source(model, sites)
-    rows = read_prompts(source, histories, noun="history", max_tokens=max_tokens)
-    ends = read_futures(source, futures, rows, prefixes)
-    if source.host:
-        source.host.hooks.check_reach(min(map(len, rows)) + min(map(len, ends)))
-    wanted = read_columns(columns, len(ends), source.d_vocab_out)
-    if wanted is None and source.readout is None:  # Nothing to exploit, so the matrix is built.
-        wanted = torch.arange(source.d_vocab_out).expand(len(ends), -1)
-    capped = source.readout is not None and bool(source.readout.softcap)
-    width = source.width + (not capped) if wanted is None else wanted if isinstance(wanted, int) else wanted.shape[1]
+    predictor = open_predictor(model, sites)
+    rows = read_prompts(predictor, histories, noun="history", max_tokens=max_tokens)
+    ends = read_futures(predictor, futures, rows, prefixes)
+    if predictor.host:
+        predictor.host.hooks.check_reach(min(map(len, rows)) + min(map(len, ends)))
+    wanted = read_columns(columns, len(ends), predictor.d_vocab_out)
+    if wanted is None and predictor.readout is None:  # Nothing to exploit, so the matrix is built.
+        wanted = torch.arange(predictor.d_vocab_out).expand(len(ends), -1)
+    capped = predictor.readout is not None and bool(predictor.readout.softcap)
+    width = predictor.width + (not capped) if wanted is None else wanted if isinstance(wanted, int) else wanted.shape[1]
     shape = (len(sites), len(rows), len(ends), width)
     check_fits(
         f"a logit matrix of {len(rows):,} histories x {len(ends):,} futures x {width:,} columns",
-        torch.Size(shape).numel() * source.dtype.itemsize,
+        torch.Size(shape).numel() * predictor.dtype.itemsize,
         "Pass fewer histories, futures or columns=.",
     )
 
-    with source.measuring():
+    with predictor.measuring():
         token_ids = wanted
         if isinstance(wanted, int):
-            ranked_after = rows if choose == "largest" else [(source.bos or 0,)]
-            output = source if sites == [None] else open_source(model)
+            ranked_after = rows if choose == "largest" else [(predictor.bos or 0,)]
+            output = predictor if sites == [None] else open_predictor(model)
             token_ids = top_tokens(output, ranked_after, ends, wanted, memory)
         assert not isinstance(token_ids, int)
-        grid, entries = Grid(source, rows, ends, memory), Entries(source, token_ids)
-        values = torch.zeros(shape, dtype=source.dtype)
+        grid, entries = Grid(predictor, rows, ends, memory), Entries(predictor, token_ids)
+        values = torch.zeros(shape, dtype=predictor.dtype)
 
         def work(order: Sequence[int], tick: Callable[[int], Any]) -> Iterator[int]:
             for batch in grid.batches(order):
@@ -99,17 +99,17 @@ def logit_matrix(
                     tick(pairs // len(ends) - shown)
                 yield len(batch)
 
-        provenance = source.provenance(
+        provenance = predictor.provenance(
             len(rows),
             # Every history and every future is in one of these, and the longest pair is too.
             [row + max(ends, key=len) for row in rows] + [rows[0] + end for end in ends],
             futures=digest(ends),
             columns="all" if token_ids is None else width,
-            vocabulary=source.d_vocab_out,
+            vocabulary=predictor.d_vocab_out,
         )
         run = Run(
             provenance,
-            [rows, sites, None if token_ids is None or width == source.d_vocab_out else token_ids.tolist()],
+            [rows, sites, None if token_ids is None or width == predictor.d_vocab_out else token_ids.tolist()],
             checkpoint=checkpoint,
             distributed=distributed,
             progress=progress,
@@ -121,19 +121,19 @@ def logit_matrix(
         for site, numbers in zip(sites, values):
             found = dataclasses.replace(provenance.with_options(at=site), route=grid.route, routes=grid.passed_over)
             if token_ids is None and capped:
-                numbers = row_factor(_softcapped_blocks(source, numbers), len(rows))[:, None]
+                numbers = row_root(_softcapped_blocks(predictor, numbers), len(rows))[:, None]
                 found = found.with_options(gram_only=True)
             results[site] = LogitMatrix(numbers, token_ids, tuple(rows), tuple(ends), found)
     return results[at] if at is None or isinstance(at, str) else results
 
 
-def read_futures(source: Source, futures: Prompts, histories: Sequence[Tokens], prefixes: bool) -> list[Tokens]:
-    ends = read_prompts(source, futures, noun="future", continuation=True)
+def read_futures(predictor: Predictor, futures: Prompts, histories: Sequence[Tokens], prefixes: bool) -> list[Tokens]:
+    ends = read_prompts(predictor, futures, noun="future", continuation=True)
     row, end = (max(range(len(parts)), key=lambda i: len(parts[i])) for parts in (histories, ends))
-    if (length := len(histories[row]) + len(ends[end])) > source.n_ctx:
+    if (length := len(histories[row]) + len(ends[end])) > predictor.n_ctx:
         raise ValueError(
             f"history {row} and future {end} have {length:,} tokens together, but the context of "
-            f"{source.name} holds at most {source.n_ctx:,}. Shorten the histories or the futures."
+            f"{predictor.name} holds at most {predictor.n_ctx:,}. Shorten the histories or the futures."
         )
     if not prefixes:
         return ends
@@ -143,9 +143,9 @@ def read_futures(source: Source, futures: Prompts, histories: Sequence[Tokens], 
 
 
 def _softcapped_blocks(
-    source: Source, states: Float[Tensor, "history future width"]
+    predictor: Predictor, states: Float[Tensor, "history future width"]
 ) -> Iterator[Float[Tensor, "history column"]]:
     """The whole-vocabulary matrix, a future at a time."""
-    step = max(1, LOGITS_AT_ONCE // source.d_vocab_out)
+    step = max(1, LOGITS_AT_ONCE // predictor.d_vocab_out)
     for future in states.unbind(1):
-        yield torch.cat([centred(source.logits(some)).cpu() for some in future.split(step)])
+        yield torch.cat([centred(predictor.logits(some)).cpu() for some in future.split(step)])

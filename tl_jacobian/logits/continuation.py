@@ -14,7 +14,7 @@ from tl_jacobian.host.batching import batches
 from tl_jacobian.host.cache import CachedPass, Past
 from tl_jacobian.host.independence import SHORT_PREFIX, Independence, pass_tolerance
 from tl_jacobian.host.prompts import Tokens
-from tl_jacobian.logits.sources import Source, all_states
+from tl_jacobian.logits.predictors import Predictor, all_states
 
 FIRST_HORIZON = 16
 
@@ -28,12 +28,12 @@ class Continuation:
 
     states: Float[Tensor, "prompt width"]
 
-    def __init__(self, source: Source, prompts: Sequence[Tokens]) -> None:
-        self.source, self.prompts = source, list(prompts)
-        self._stacks, self._stacks_checked = source.may_share, False
+    def __init__(self, predictor: Predictor, prompts: Sequence[Tokens]) -> None:
+        self.predictor, self.prompts = predictor, list(prompts)
+        self._stacks, self._stacks_checked = predictor.may_share, False
         self._steps = self._horizon = 0
         self._past: Past | None = None
-        if source.host and source.may_share:
+        if predictor.host and predictor.may_share:
             with attempt():
                 self._run_whole_prompts(cached=True)
         if self._past is None:
@@ -41,19 +41,21 @@ class Continuation:
 
     def extend(self, tokens: Int[Tensor, " #prompt"]) -> None:
         """Append a token to each prompt, or the same one to all."""
-        source, new = self.source, tokens.cpu().expand(len(self.prompts))
-        if int(new.max()) >= source.d_vocab:
-            raise ValueError(f"{source.name} wrote token {int(new.max())}, which it cannot read, so it cannot go on.")
+        predictor, new = self.predictor, tokens.cpu().expand(len(self.prompts))
+        if int(new.max()) >= predictor.d_vocab:
+            raise ValueError(
+                f"{predictor.name} wrote token {int(new.max())}, which it cannot read, so it cannot go on."
+            )
         earlier, past, self._past = self.prompts, self._past, None
         self.prompts = [(*prompt, token) for prompt, token in zip(earlier, new.tolist())]
-        if past is not None and source.host:
+        if past is not None and predictor.host:
             with attempt():
                 if self._steps == self._horizon:
                     self._check_ahead(earlier, past)
                 column = new[self._order, None]
-                step = CachedPass(source.host, column, past)
+                step = CachedPass(predictor.host, column, past)
                 del past  # So that each layer's old keys and values are freed as its new ones are made.
-                self.states = source.states(column, **step.options)[0, self._order.argsort(), -1]
+                self.states = predictor.states(column, **step.options)[0, self._order.argsort(), -1]
                 self._past = step.extended()
         if self._past is None:
             self._run_whole_prompts(cached=False)
@@ -61,32 +63,34 @@ class Continuation:
 
     def _check_ahead(self, prompts: Sequence[Tokens], past: Past) -> None:
         """Continue the longest prompt and the most padded one from the real cache, and compare with plain passes."""
-        source, longest = self.source, prompts[int(self._order[0])]
-        assert source.host
-        ahead = min(max(FIRST_HORIZON, self._steps), source.n_ctx - len(longest))
+        predictor, longest = self.predictor, prompts[int(self._order[0])]
+        assert predictor.host
+        ahead = min(max(FIRST_HORIZON, self._steps), predictor.n_ctx - len(longest))
         filler = tuple(token for prompt in self.prompts for token in prompt[::-1])
         filler = (filler * ahead)[:ahead]
         for row in {0, len(prompts) - 1} if not past.real.all() else {0}:
             prompt, tokens = prompts[int(self._order[row])], torch.tensor([filler])
-            plain = Independence(partial(all_states, source), prompt + filler, source.model_dtype, source.host)
-            found = source.states(tokens, **CachedPass(source.host, tokens, past.select(slice(row, row + 1))).options)
+            plain = Independence(partial(all_states, predictor), prompt + filler, predictor.model_dtype, predictor.host)
+            found = predictor.states(
+                tokens, **CachedPass(predictor.host, tokens, past.select(slice(row, row + 1))).options
+            )
             if not agree(found[0], plain.plain[:, len(prompt) :], plain.tolerance):
                 raise Failed("the cache does not reproduce a plain pass")
             # The cache of a long enough prompt has just shown this, since it was made in a shorter pass.
-            is_shown = len(prompt) >= SHORT_PREFIX and not source.host.is_half
+            is_shown = len(prompt) >= SHORT_PREFIX and not predictor.host.is_half
             if not (is_shown or plain.of_later_tokens(len(prompt))):
                 raise Failed("a token's state depends on the length of the pass")
         self._horizon += ahead
 
     def _run_whole_prompts(self, *, cached: bool) -> None:
-        source, order, states, pasts = self.source, [], [], []
-        for rows, tokens in batches(self.prompts, source.batch_tokens(None) if self._stacks else 1, pad=False):
-            this = CachedPass(source.host, tokens) if cached and source.host else None
-            found = source.states(tokens, **(this.options if this else {}))[0, :, -1].clone()
+        predictor, order, states, pasts = self.predictor, [], [], []
+        for rows, tokens in batches(self.prompts, predictor.batch_tokens(None) if self._stacks else 1, pad=False):
+            this = CachedPass(predictor.host, tokens) if cached and predictor.host else None
+            found = predictor.states(tokens, **(this.options if this else {}))[0, :, -1].clone()
             pasts += [this.extended()] if this else []
             if len(rows) > 1 and not self._stacks_checked:
                 self._stacks_checked = True
-                if not agree(found[-1], source.states(tokens[-1:])[0, 0, -1], pass_tolerance(source.model_dtype)):
+                if not agree(found[-1], predictor.states(tokens[-1:])[0, 0, -1], pass_tolerance(predictor.model_dtype)):
                     self._stacks = False
                     return self._run_whole_prompts(cached=False)
             states.append(found)

@@ -15,8 +15,8 @@ from tl_jacobian.core.runs import digest
 from tl_jacobian.host.prompts import Prompts, Tokens, read_prompt, read_prompts
 from tl_jacobian.logits.compute import logit_matrix, read_futures
 from tl_jacobian.logits.generator import LinearGenerator
-from tl_jacobian.logits.matrix import LogitMatrix, row_factor
-from tl_jacobian.logits.sources import open_source
+from tl_jacobian.logits.matrix import LogitMatrix, row_root
+from tl_jacobian.logits.predictors import open_predictor
 
 FOLDS = 5
 # Candidate penalties, as shares of the references' largest squared singular value.
@@ -30,7 +30,7 @@ def fit_linear_generator(
 
     f ranges over `futures` and all their prefixes. The options are those of `fit_linear_generators`.
     """
-    tokens = read_prompt(open_source(model), target, "target")
+    tokens = read_prompt(open_predictor(model), target, "target")
     return fit_linear_generators(model, [tokens], references, futures, **options)[0]
 
 
@@ -57,13 +57,13 @@ def fit_linear_generators(
             is chosen on held-out futures, and the baseline, which has no future to hold out, has none.
         memory: as in `logit_matrix`.
     """
-    source = open_source(model)
+    predictor = open_predictor(model)
     if ridge is not None:
         ridge = check_between("ridge", ridge, 0, math.inf)
-    wanted = read_prompts(source, targets, noun="target")
-    known = read_prompts(source, references, noun="reference")
+    wanted = read_prompts(predictor, targets, noun="target")
+    known = read_prompts(predictor, references, noun="reference")
     rows = known + wanted
-    ends = read_futures(source, futures, rows, prefixes=True)
+    ends = read_futures(predictor, futures, rows, prefixes=True)
     check_fits(
         f"fitting {len(wanted):,} targets on {len(known):,} references",
         8 * len(rows) * (4 * FOLDS * len(rows) + 3 * len(RIDGES) * len(wanted)),
@@ -75,10 +75,10 @@ def fit_linear_generators(
 
     # Each fold shrinks to a few columns with the same inner products, which is all that least squares needs.
     def shrunk(entries: Tensor) -> Tensor:
-        return row_factor([entries.flatten(1)], len(rows))
+        return row_root([entries.flatten(1)], len(rows))
 
     whole_vocabulary = isinstance(columns, str)
-    if whole_vocabulary and (source.readout is None or source.readout.softcap):
+    if whole_vocabulary and (predictor.readout is None or predictor.readout.softcap):
         # These have no narrow form of each future's logits, so their folds are built apart.
         folds = [shrunk(build([ends[index] for index in fold], columns).entries) for fold in _folds(ends)]
         matrix = build([()], "all")
@@ -88,7 +88,7 @@ def fit_linear_generators(
         folds = [shrunk(matrix.entries[:, fold]) for fold in _folds(ends)]
         first_step = matrix.entries[:, ends.index(())] if whole_vocabulary else build([()], "all").entries
 
-    floor = 16 * torch.finfo(source.dtype).eps
+    floor = 16 * torch.finfo(predictor.dtype).eps
     if ridge is None and len(folds) > 1:
         errors = torch.zeros(len(RIDGES), len(wanted), dtype=torch.float64)
         for index, held_out in enumerate(folds):

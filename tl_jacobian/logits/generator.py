@@ -21,7 +21,7 @@ from tl_jacobian.host.prompts import Prompts, Tokens, read_prompt, token_text
 from tl_jacobian.logits import plots
 from tl_jacobian.logits.columns import centred
 from tl_jacobian.logits.continuation import Continuation, draw
-from tl_jacobian.logits.sources import Source, open_source
+from tl_jacobian.logits.predictors import Predictor, open_predictor
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -72,28 +72,28 @@ class LinearGenerator(Savable, tag="LinearGenerator"):
 
     def next_logits(self, model: Any, continuation: Prompts = ()) -> Float[Tensor, " vocab"]:
         """The centred logits after the target and `continuation`, without running the target."""
-        source = open_source(model)
-        tokens = read_prompt(source, continuation, "continuation", continuation=True)
-        self._check(source, self.references, len(tokens))
-        with source.measuring():
-            run = Continuation(source, [reference + tokens for reference in self.references])
-            return _combine(source, self.coefficients[None], run.states)[0]
+        predictor = open_predictor(model)
+        tokens = read_prompt(predictor, continuation, "continuation", continuation=True)
+        self._check(predictor, self.references, len(tokens))
+        with predictor.measuring():
+            run = Continuation(predictor, [reference + tokens for reference in self.references])
+            return _combine(predictor, self.coefficients[None], run.states)[0]
 
     def generate(
         self, model: Any, n_tokens: int, *, temperature: float = 1.0, seed: int = 0, progress: bool = True
     ) -> Int[Tensor, " step"]:
         """Sample a continuation of the target. The model sees the references and never the target."""
-        source = open_source(model)
+        predictor = open_predictor(model)
         n_tokens = check_int("n_tokens", n_tokens, 1)
-        self._check(source, self.references, n_tokens - 1)
+        self._check(predictor, self.references, n_tokens - 1)
         generator = seeded(seed)
         tokens: list[Tensor] = []
-        with source.measuring(), progress_bar(n_tokens, "Generating", "token", progress) as bar:
-            run = Continuation(source, self.references)
+        with predictor.measuring(), progress_bar(n_tokens, "Generating", "token", progress) as bar:
+            run = Continuation(predictor, self.references)
             for _ in range(n_tokens):
                 if tokens:
                     run.extend(tokens[-1])
-                tokens.append(draw(_combine(source, self.coefficients[None], run.states), temperature, generator))
+                tokens.append(draw(_combine(predictor, self.coefficients[None], run.states), temperature, generator))
                 bar.update()
         return torch.cat(tokens)
 
@@ -101,26 +101,26 @@ class LinearGenerator(Savable, tag="LinearGenerator"):
         self, model: Any, n_tokens: int, *, temperature: float = 1.0, seed: int = 0, progress: bool = True
     ) -> GenerationTrace:
         """Generate as `generate` does, and also run the target, to measure each step. See `compare`."""
-        source = open_source(model)
+        predictor = open_predictor(model)
         prompts = (*self.references, self.target)
         n_tokens = check_int("n_tokens", n_tokens, 1)
-        self._check(source, prompts, n_tokens - 1)
+        self._check(predictor, prompts, n_tokens - 1)
         generator = seeded(seed)
         both = torch.stack([self.coefficients, self.one_step_coefficients])
-        lead = self.target[:1] if self.target[0] == source.bos else ()
+        lead = self.target[:1] if self.target[0] == predictor.bos else ()
         tokens: list[Tensor] = []
         rows, candidates = [], []
-        with source.measuring(), progress_bar(n_tokens, "Comparing", "token", progress) as bar:
-            run = Continuation(source, prompts)
+        with predictor.measuring(), progress_bar(n_tokens, "Comparing", "token", progress) as bar:
+            run = Continuation(predictor, prompts)
             for step in range(n_tokens):
                 if tokens:
                     run.extend(tokens[-1])
                 short = torch.tensor([lead + run.prompts[-1][len(lead) :][-SHORT_CONTEXT:]])
-                fits = _combine(source, both, run.states[:-1])
-                real = source.logits(torch.stack([run.states[-1], source.states(short)[0, 0, -1]])).cpu()
+                fits = _combine(predictor, both, run.states[:-1])
+                real = predictor.logits(torch.stack([run.states[-1], predictor.states(short)[0, 0, -1]])).cpu()
                 truth, short_context, extended, one_step = torch.cat([real, fits]).double().log_softmax(-1)
                 tokens.append(draw(fits[:1], temperature, generator))
-                row = {"step": step, "token": token_text(source, int(tokens[-1]))}
+                row = {"step": step, "token": token_text(predictor, int(tokens[-1]))}
                 for suffix, guess in (
                     ("", extended),
                     ("_one_step", one_step),
@@ -132,7 +132,7 @@ class LinearGenerator(Savable, tag="LinearGenerator"):
                 shown = torch.stack([truth, extended, one_step]).exp()
                 top = shown.amax(0).topk(min(SHOWN_TOKENS, len(truth))).indices
                 for token in top[truth[top].argsort(descending=True)].tolist():
-                    candidates.append((step, token_text(source, token), *shown[:, token].tolist()))
+                    candidates.append((step, token_text(predictor, token), *shown[:, token].tolist()))
                 bar.update()
         return GenerationTrace(
             pd.DataFrame(rows),
@@ -153,13 +153,13 @@ class LinearGenerator(Savable, tag="LinearGenerator"):
         columns = {"coefficient": self.coefficients, "one_step_coefficient": self.one_step_coefficients}
         return pd.DataFrame({name: x.numpy() for name, x in columns.items()}).rename_axis("reference").reset_index()
 
-    def _check(self, source: Source, prompts: Sequence[Tokens], n_more: int) -> None:
-        if source.d_vocab_out != self.provenance.options["vocabulary"]:
+    def _check(self, predictor: Predictor, prompts: Sequence[Tokens], n_more: int) -> None:
+        if predictor.d_vocab_out != self.provenance.options["vocabulary"]:
             raise ValueError(f"this generator was fitted on {self.provenance.model}, which has another vocabulary.")
-        if (length := max(map(len, prompts)) + n_more) > source.n_ctx:
+        if (length := max(map(len, prompts)) + n_more) > predictor.n_ctx:
             raise ValueError(
-                f"the longest prompt would grow to {length:,} tokens, but the context of {source.name} holds at "
-                f"most {source.n_ctx:,}. Ask for fewer tokens."
+                f"the longest prompt would grow to {length:,} tokens, but the context of {predictor.name} holds at "
+                f"most {predictor.n_ctx:,}. Ask for fewer tokens."
             )
 
     def __repr__(self) -> str:
@@ -168,12 +168,12 @@ class LinearGenerator(Savable, tag="LinearGenerator"):
 
 
 def _combine(
-    source: Source, coefficients: Float[Tensor, "fit reference"], states: Float[Tensor, "reference width"]
+    predictor: Predictor, coefficients: Float[Tensor, "fit reference"], states: Float[Tensor, "reference width"]
 ) -> Float[Tensor, "fit vocab"]:
-    weights, readout = coefficients.to(states.device), source.readout
+    weights, readout = coefficients.to(states.device), predictor.readout
     if readout is None or readout.softcap:
-        return (weights @ centred(source.logits(states)).double()).to(states.dtype).cpu()
+        return (weights @ centred(predictor.logits(states)).double()).to(states.dtype).cpu()
     # The logits are affine in the state, so the states are combined first. The bias counts Σc times.
     mixed = torch.cat([weights @ states.double(), torch.zeros_like(states[:1])])
-    logits = centred(source.logits(mixed))
+    logits = centred(predictor.logits(mixed))
     return (logits[:-1] + (weights.sum(1, keepdim=True).to(logits) - 1) * logits[-1]).cpu()

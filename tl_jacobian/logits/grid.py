@@ -16,7 +16,7 @@ from tl_jacobian.host.batching import batches, real_tokens
 from tl_jacobian.host.cache import CachedPass, Past
 from tl_jacobian.host.prompts import Tokens
 from tl_jacobian.logits.packing import Pack, pack
-from tl_jacobian.logits.sources import Source, States
+from tl_jacobian.logits.predictors import Predictor, States
 from tl_jacobian.logits.spot_check import Pair, SpotCheck
 
 # Small trees waste less attention on tokens that cannot see each other. Large ones fill a pass with few histories.
@@ -48,10 +48,10 @@ class Grid:
     """
 
     def __init__(
-        self, source: Source, histories: Sequence[Tokens], futures: Sequence[Tokens], memory: float | None
+        self, predictor: Predictor, histories: Sequence[Tokens], futures: Sequence[Tokens], memory: float | None
     ) -> None:
-        self.source, self.histories, self.futures = source, histories, futures
-        self._size = source.batch_tokens(memory)
+        self.predictor, self.histories, self.futures = predictor, histories, futures
+        self._size = predictor.batch_tokens(memory)
         self._empty = [index for index, future in enumerate(futures) if not future]
         self._is_small = len(histories) * len(futures) <= FEW_PAIRS
         self.passed_over: dict[str, str] = {}
@@ -59,7 +59,7 @@ class Grid:
 
     def batches(self, order: Sequence[int] | None = None) -> Iterator[list[int]]:
         """The histories, in groups that are finished together."""
-        size = self._size if self.source.may_share else 1
+        size = self._size if self.predictor.may_share else 1
         return (rows for rows, _ in batches(self.histories, size, pad=self.route == "trees", order=order))
 
     def tiles(self, rows: Sequence[int]) -> Iterator[Tile]:
@@ -87,7 +87,7 @@ class Grid:
                 self.passed_over[route] = reason
         self.route = next(route for route in ROUTES if route not in self.passed_over)
         serves_prefixes = self.route not in ("plain", "alone")
-        self._check = SpotCheck(self.source, min(map(len, self.histories)) if serves_prefixes else None)
+        self._check = SpotCheck(self.predictor, min(map(len, self.histories)) if serves_prefixes else None)
         # Groups of packs that can share a batch. Those that reach furthest go first, so that few need a check.
         if self.route == "trees":
             packings = [pack(self.futures, min(width, self._size)) for width in self._tree_widths()]
@@ -104,16 +104,16 @@ class Grid:
 
     def _obstacle(self, route: str) -> str | None:
         """Why the route is not worth trying."""
-        host = self.source.host
+        host = self.predictor.host
         if route == "alone":
             return None
-        if not self.source.may_share:
+        if not self.predictor.may_share:
             return "an active hook is not portable; see tj.portable"
         if self._is_small:
             return "there are too few pairs"
         if route in ("trees", "cache") and (host is None or not any(self.futures)):
             return "there is nothing to cache"
-        if route in ("trees", "cache") and not self.source.readout and len(self.source.sites) > 1:
+        if route in ("trees", "cache") and not self.predictor.readout and len(self.predictor.sites) > 1:
             return "each site needs a pass of its own"
         if route == "trees" and not (host and host.is_bridge and self._tree_widths()):
             return "the model has a window, or takes no packed mask"
@@ -121,8 +121,8 @@ class Grid:
 
     def _tree_widths(self) -> list[int]:
         """A tree's mask has no window. In half precision, a check could miss a window that is barely exceeded."""
-        assert self.source.host
-        windows = [*map(self.source.host.setting, ("sliding_window", "window_size", "attention_chunk_size"))]
+        assert self.predictor.host
+        windows = [*map(self.predictor.host.setting, ("sliding_window", "window_size", "attention_chunk_size"))]
         history, future = (max(map(len, part)) for part in (self.histories, self.futures))
         return [n for n in TREE_TOKENS if all(history + max(future, n) <= window for window in windows if window)]
 
@@ -133,14 +133,14 @@ class Grid:
             yield from self._batch_tiles(some, tokens, size)
 
     def _batch_tiles(self, rows: list[int], tokens: Int[Tensor, "history pos"], size: int) -> Iterator[Tile]:
-        source, past, width = self.source, None, tokens.shape[1]
+        predictor, past, width = self.predictor, None, tokens.shape[1]
         real = real_tokens(self.histories, rows)
-        if source.host and self.route in ("trees", "cache"):
-            first = CachedPass(source.host, tokens)
-            own = source.states(tokens, **first.options)
-            past = Past(first.extended().layers, real.to(source.host.device))
+        if predictor.host and self.route in ("trees", "cache"):
+            first = CachedPass(predictor.host, tokens)
+            own = predictor.states(tokens, **first.options)
+            past = Past(first.extended().layers, real.to(predictor.host.device))
         elif self._empty:
-            own = source.states(tokens)
+            own = predictor.states(tokens)
 
         for group in self._groups[0 if len(rows) * TREE_TOKENS[0] >= 2 * TREE_TOKENS[-1] else -1]:
             mask = group[0].visible if self.route == "trees" else None
@@ -179,7 +179,7 @@ class Grid:
     ) -> States:
         """States at the packs' own tokens, with a row for each history and pack."""
         new = torch.tensor([one.tokens for one in packs]).repeat(len(histories), 1)
-        if past is None or self.source.host is None:
+        if past is None or self.predictor.host is None:
             joined = torch.cat([histories.repeat_interleave(len(packs), 0), new], 1)
-            return self.source.states(joined)[:, :, histories.shape[1] :]
-        return self.source.states(new, **CachedPass(self.source.host, new, past.repeat(len(packs)), mask).options)
+            return self.predictor.states(joined)[:, :, histories.shape[1] :]
+        return self.predictor.states(new, **CachedPass(self.predictor.host, new, past.repeat(len(packs)), mask).options)

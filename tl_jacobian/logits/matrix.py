@@ -236,7 +236,7 @@ class LogitMatrix(Savable, tag="LogitMatrix"):
         )
 
 
-def row_factor(blocks: Iterable[Float[Tensor, "row column"]], n_rows: int) -> Float[Tensor, "row rank"]:
+def row_root(blocks: Iterable[Float[Tensor, "row column"]], n_rows: int) -> Float[Tensor, "row rank"]:
     """L with LLᵀ = XXᵀ, where X is the blocks side by side. Unlike a Gram matrix, QR keeps every digit."""
     triangle = torch.zeros(0, n_rows, dtype=torch.float64)
     for block in blocks:
@@ -247,7 +247,7 @@ def row_factor(blocks: Iterable[Float[Tensor, "row column"]], n_rows: int) -> Fl
 
 def _decompose(entries: Float[Tensor, "history future column"], centred: bool) -> tuple[Tensor, Tensor]:
     """Left singular vectors and singular values, in float64, without a float64 copy of the matrix."""
-    factor = row_factor([entries.flatten(1)], len(entries))
+    factor = row_root([entries.flatten(1)], len(entries))
     left, values, _ = torch.linalg.svd(factor - factor.mean(0) if centred else factor, full_matrices=False)
     rank = max(1, len(entries) - centred)  # Rows that sum to zero span one dimension fewer.
     return left[:, :rank], values[:rank]

@@ -11,7 +11,7 @@ from tl_jacobian.core.checks import check_fits, check_int, seeded
 from tl_jacobian.core.runs import progress_bar
 from tl_jacobian.host.prompts import Prompts, Tokens, listed, read_prompts
 from tl_jacobian.logits.continuation import Continuation, draw
-from tl_jacobian.logits.sources import Source, open_source
+from tl_jacobian.logits.predictors import Predictor, open_predictor
 
 
 def sample_from_model(
@@ -34,22 +34,22 @@ def sample_from_model(
     Example:
         >>> histories = tj.sample_from_model(model, 64, 16)
     """
-    source = open_source(model)
-    n, length = check_int("n", n, 1), check_int("length", length, 1, source.n_ctx - 1)
+    predictor = open_predictor(model)
+    n, length = check_int("n", n, 1), check_int("length", length, 1, predictor.n_ctx - 1)
     _check_room(n, length)
-    generator, lead = seeded(seed), lead_tokens(source)
+    generator, lead = seeded(seed), lead_tokens(predictor)
     samples: list[list[int]] = []
-    step = max(1, 16 * source.batch_tokens(None) // (length + 32))
-    with source.measuring(), progress_bar(n * length, "Sampling", "token", progress) as bar:
+    step = max(1, 16 * predictor.batch_tokens(None) // (length + 32))
+    with predictor.measuring(), progress_bar(n * length, "Sampling", "token", progress) as bar:
         while len(samples) < n:
             count = min(step, n - len(samples))
-            run = Continuation(source, [start_tokens(source)] * count)
+            run = Continuation(predictor, [start_tokens(predictor)] * count)
             drawn = []
             for position in range(length):
-                drawn.append(draw(source.logits(run.states), float(temperature), generator))
-                if position == 0 and length > 1 and source.bos is not None and not lead:
+                drawn.append(draw(predictor.logits(run.states), float(temperature), generator))
+                if position == 0 and length > 1 and predictor.bos is not None and not lead:
                     # BOS served only to draw a first token. The model will read the sequence without it.
-                    run = Continuation(source, [(token,) for token in drawn[0].tolist()])
+                    run = Continuation(predictor, [(token,) for token in drawn[0].tolist()])
                 elif position + 1 < length:
                     run.extend(drawn[-1])
                 bar.update(count)
@@ -77,7 +77,7 @@ def sample_from_corpus(
     Example:
         >>> futures = tj.sample_from_corpus(model, tj.sample_passages(), 64, characters=(20, 40), futures=True)
     """
-    source = open_source(model)
+    predictor = open_predictor(model)
     n = check_int("n", n, 1)
     shortest = check_int("the shortest of characters", characters[0], 1)
     longest = check_int("the longest of characters", characters[1], shortest)
@@ -105,7 +105,7 @@ def sample_from_corpus(
     for (number, start), length in zip([*dict.fromkeys(starts), *starts], lengths.tolist()):
         snippet = passages[number][start : start + length]
         snippets.append(snippet.rstrip() or snippet)  # A trailing space would become a token of its own.
-    return [list(tokens) for tokens in read_prompts(source, snippets, noun="snippet", continuation=futures)]
+    return [list(tokens) for tokens in read_prompts(predictor, snippets, noun="snippet", continuation=futures)]
 
 
 def sample_nonsense(model: Any, sequences: Prompts, *, futures: bool = False, seed: int = 0) -> list[list[int]]:
@@ -118,23 +118,23 @@ def sample_nonsense(model: Any, sequences: Prompts, *, futures: bool = False, se
     Example:
         >>> nonsense = tj.sample_nonsense(model, histories)
     """
-    source = open_source(model)
-    rows = read_prompts(source, sequences, noun="sequence", continuation=futures)
-    kept = [int(not futures and row[0] == source.bos) for row in rows]
+    predictor = open_predictor(model)
+    rows = read_prompts(predictor, sequences, noun="sequence", continuation=futures)
+    kept = [int(not futures and row[0] == predictor.bos) for row in rows]
     pool = [token for row, start in zip(rows, kept) for token in row[start:]]
     order = iter(torch.randperm(len(pool), generator=seeded(seed)).tolist())
     return [[*row[:start], *(pool[next(order)] for _ in row[start:])] for row, start in zip(rows, kept)]
 
 
-def lead_tokens(source: Source) -> Tokens:
+def lead_tokens(predictor: Predictor) -> Tokens:
     """What a history starts with: BOS, unless the model has none or its `default_prepend_bos` is off."""
-    prepends = getattr(getattr(source.model, "cfg", None), "default_prepend_bos", True)
-    return (source.bos,) if prepends and source.bos is not None else ()
+    prepends = getattr(getattr(predictor.model, "cfg", None), "default_prepend_bos", True)
+    return (predictor.bos,) if prepends and predictor.bos is not None else ()
 
 
-def start_tokens(source: Source) -> Tokens:
+def start_tokens(predictor: Predictor) -> Tokens:
     """What to predict a first token from, since a model needs some input."""
-    return (source.bos or 0,)
+    return (predictor.bos or 0,)
 
 
 def _check_room(n: int, length: int) -> None:

@@ -12,7 +12,7 @@ from torch import Tensor
 from tl_jacobian.core.fallback import Failed, agree
 from tl_jacobian.host.independence import Independence
 from tl_jacobian.host.prompts import Tokens
-from tl_jacobian.logits.sources import Source, all_states, side_by_side
+from tl_jacobian.logits.predictors import Predictor, all_states, side_by_side
 
 
 @dataclass(frozen=True)
@@ -37,8 +37,8 @@ class SpotCheck:
     `shortest` is the shortest pass whose states will stand for a longer one's, or None if no pass does.
     """
 
-    def __init__(self, source: Source, shortest: int | None) -> None:
-        self._source, self._shortest = source, shortest
+    def __init__(self, predictor: Predictor, shortest: int | None) -> None:
+        self._predictor, self._shortest = predictor, shortest
         self._reached: tuple[int, ...] = (0, 0, 0, 0)
 
     def __call__(self, pairs: Sequence[Pair]) -> None:
@@ -49,8 +49,8 @@ class SpotCheck:
             return sum(old < new == most for old, new, most in zip(self._reached, pair.reach, furthest))
 
         while records(pair := max(reversed(pairs), key=records)):
-            source = self._source
-            plain = Independence(partial(all_states, source), pair.tokens, source.model_dtype, source.host)
+            predictor = self._predictor
+            plain = Independence(partial(all_states, predictor), pair.tokens, predictor.model_dtype, predictor.host)
             is_longest = len(pair.tokens) > self._reached[0]
             if is_longest and self._shortest and not plain.of_later_tokens(self._shortest):
                 raise Failed("a token's state depends on the length of the pass")

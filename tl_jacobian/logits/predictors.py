@@ -164,18 +164,18 @@ class Transformer:
         return self.host.batch_tokens(memory, cache_bytes + 16 * self.width)
 
 
-Source = BlackBox | Transformer
+Predictor = BlackBox | Transformer
 
 
-def all_states(source: Source, tokens: Int[Tensor, "batch pos"]) -> Float[Tensor, "batch pos site*width"]:
-    return side_by_side(source.states(tokens))
+def all_states(predictor: Predictor, tokens: Int[Tensor, "batch pos"]) -> Float[Tensor, "batch pos site*width"]:
+    return side_by_side(predictor.states(tokens))
 
 
 def side_by_side(states: Float[Tensor, "site ... width"]) -> Float[Tensor, "... site*width"]:
     return states.movedim(0, -2).flatten(-2)
 
 
-def open_source(model: Any, sites: Sequence[str | None] = (None,)) -> Source:
+def open_predictor(model: Any, sites: Sequence[str | None] = (None,)) -> Predictor:
     if host_class(model) or not callable(model) or hasattr(model, "hook_dict"):
         return Transformer(model, sites)
     if any(sites):
