@@ -43,9 +43,7 @@ class Continuation:
         """Append a token to each prompt, or the same one to all."""
         predictor, new = self.predictor, tokens.cpu().expand(len(self.prompts))
         if int(new.max()) >= predictor.d_vocab:
-            raise ValueError(
-                f"{predictor.name} wrote token {int(new.max())}, which it cannot read, so it cannot go on."
-            )
+            raise ValueError(f"{predictor.name} wrote token {int(new.max())}, which it cannot read.")
         earlier, past, self._past = self.prompts, self._past, None
         self.prompts = [(*prompt, token) for prompt, token in zip(earlier, new.tolist())]
         if past is not None and predictor.host:

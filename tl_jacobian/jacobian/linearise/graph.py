@@ -21,8 +21,19 @@ Stream = Float[Tensor, "prompt pos *width"]
 _MARK = "tl_jacobian.block_input"
 
 
+def mark_input(stream: Stream, *, connected: bool) -> tuple[Stream, GradientEdge]:
+    """A copy of the stream to go on with, and its place in the graph, which later edits in place cannot move.
+
+    It is a node of its own, because the embeddings can also reach a block by other paths.
+    """
+    copy = (stream if connected and stream.requires_grad else stream.detach().requires_grad_()).clone()
+    edge = get_gradient_edge(copy)
+    edge.node.metadata[_MARK] = True  # type: ignore[index]
+    return copy, edge
+
+
 class BlockInput:
-    """Gives a block's input a node of its own in the graph, since the embeddings can also reach a block by other paths.
+    """Marks a block's input, on the right side of the user's hooks at that site.
 
     Hooks that edit the stream belong to the block before. Hooks that only read it belong to this one, which matters if
     they use it later. So attach `before_hooks` first at the site where that may be so, and `after_hooks` last.
@@ -33,7 +44,7 @@ class BlockInput:
         self._early: tuple[Stream, Stream, int, GradientEdge] | None = None
 
     def before_hooks(self, stream: Stream) -> Stream:
-        copy, edge = self._mark(stream)
+        copy, edge = mark_input(stream, connected=self._connected)
         self._early = stream, copy, copy._version, edge
         return copy
 
@@ -48,15 +59,9 @@ class BlockInput:
         return stream
 
     def after_hooks(self, stream: Stream) -> tuple[Stream, GradientEdge]:
-        """The stream to go on with, and its place in the graph, which later edits in place cannot move."""
+        """As `mark_input`."""
         stream = stream if self._early and stream is self._early[0] else self.settle(stream)
-        return (self._early[1], self._early[3]) if self._early else self._mark(stream)
-
-    def _mark(self, stream: Stream) -> tuple[Stream, GradientEdge]:
-        copy = (stream if self._connected and stream.requires_grad else stream.detach().requires_grad_()).clone()
-        edge = get_gradient_edge(copy)
-        edge.node.metadata[_MARK] = True  # type: ignore[index]
-        return copy, edge
+        return (self._early[1], self._early[3]) if self._early else mark_input(stream, connected=self._connected)
 
 
 def is_input(node: Any) -> bool:
