@@ -11,7 +11,7 @@ def run(bench):
     model, n = bench.model, bench.count(256)
     tokens = bench.tokens(n, 64)
     plain, base = f"layer_jacobians, {n} x 64 tokens", "forward pass"
-    compare(plain, base, lambda: tj.layer_jacobians(model, tokens, **QUIET), lambda: forward(model, tokens))
+    compare(plain, base, lambda: tj.layer_jacobians(model, tokens, **QUIET), lambda: forward(model, tokens), budget=50)
 
     compare(
         f"groups=8, {n} x 64 tokens",

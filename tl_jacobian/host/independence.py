@@ -17,7 +17,7 @@ from tl_jacobian.host.taps import BlockCall, on_call
 
 RunTokens = Callable[[Int[Tensor, "batch pos"]], Float[Tensor, "batch pos width"]]
 
-SHORT_PREFIX = 16
+SHORT_PREFIX, LONG_PREFIX = 16, 64
 
 
 def pass_tolerance(dtype: torch.dtype) -> float:
@@ -37,11 +37,13 @@ class Independence:
         self.plain = run(self.tokens)
 
     def of_other_rows(self, other: Sequence[int]) -> bool:
-        """Whether the prompt gives the same states as the second row of a batch."""
-        width = self.tokens.shape[1]
+        """Whether the prompt, or the start of a long one, gives the same states as the second row of a batch."""
+        tokens = self.tokens[:, :LONG_PREFIX]
+        width = tokens.shape[1]
         first = torch.tensor([(*other, *[other[-1]] * width)[:width]])
         with attempt():
-            return agree(self._run(torch.cat([first, self.tokens]))[1:], self.plain, self.tolerance)
+            alone = self.plain if width == self.tokens.shape[1] else self._run(tokens)
+            return agree(self._run(torch.cat([first, tokens]))[1:], alone, self.tolerance)
         return False
 
     def of_later_tokens(self, shortest: int) -> bool:
