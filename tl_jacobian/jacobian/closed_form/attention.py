@@ -161,14 +161,18 @@ class _Heads:
             self.turns = (activations.token(cos)[:, None, None], activations.token(sin)[:, None, None], rotary)
             cos, sin = (cos, sin) if x.shape[1] > 1 else (self.turns[0][:, 0], self.turns[1][:, 0])
             x = rotate(x, cos[:, :, None], sin[:, :, None], rotary)
-        self.all = per_head(x)
+        # Stored with heads before positions, so that the products that follow need no copy.
+        by_head = x.transpose(1, 2)[:, :, None].expand(-1, -1, n_heads // x.shape[2], -1, -1)
+        self.all = by_head.contiguous().flatten(1, 2).transpose(1, 2)
         self.token = activations.token(self.all)
 
     def pull(self, y: Float[Tensor, "prompt head row d_head"]) -> Float[Tensor, "prompt head row d_head"]:
         """yᵀ times the derivative."""
         if self.turns:
             cos, sin, rotary = self.turns
-            y = rotate(y, cos, -sin, rotary)
+            # All heads turn alike, and one product with the rotation's matrix is faster than turning each row.
+            matrix = rotate(torch.eye(y.shape[-1]).to(y).expand(len(y), 1, -1, -1), cos, -sin, rotary)
+            y = (y.flatten(1, 2) @ matrix[:, 0]).view(y.shape)
         if self.gain is not None:
             y = y * self.gain[:, :, None]
         if self.unit is not None:
