@@ -55,7 +55,7 @@ class RankAttribution(Table, tag="RankAttribution"):
         from matplotlib.colors import SymLogNorm
 
         table = self.table.assign(column=self.table["part"].str.replace(r"^L\d+H", "", regex=True))
-        names = sorted(table["column"].unique(), key=lambda name: (not name.isdigit(), name.zfill(9)))
+        names = sorted(table["column"].unique(), key=lambda name: name.zfill(4) if name.isdigit() else name)
         grid = table.pivot(index="layer", columns="column", values="change")[names]
         title = f"{self.provenance.model}, {self.provenance.n_prompts} prompts: effective rank {self.rank:.1f}"
         ax = plotting.axes(ax, "head, or whole part" if names[0].isdigit() else "part", "layer", title)

@@ -44,13 +44,12 @@ class PromptRanks(Table, tag="PromptRanks"):
         ax = plotting.axes(
             ax, "first block", f"{measure.replace('_', ' ')} (median and quartiles)", title, whole_x=True
         )
-        label = label or describe_options(origin).removeprefix(", ")
+        label = label or describe_options(origin).removeprefix(", ") or "in the stream"
         (line,) = ax.plot(table.index, table["median"], marker="o", label=plotting.legend_label(label))
         ax.fill_between(table.index, table["lower"], table["upper"], color=line.get_color(), alpha=0.25, linewidth=0)
         ax.update_datalim([(table.index[0], 0)])
         ax.autoscale_view()
-        if label:
-            plotting.legend(ax)
+        plotting.legend(ax)
         return ax
 
     def __repr__(self) -> str:
