@@ -56,21 +56,18 @@ def test_groups_survive_merging_saving_and_resuming(model, tmp_path):
     assert error(merged.groups.mean(range(3)), tj.layer_jacobians(model, PROMPTS).matrices) < 1e-9
     assert (merged.rank_errors() > 0).all()
 
-    passes = []
-
-    def run(stop_after):
+    def run(stop):
         def interrupt(x, hook):
-            passes.append(1)
-            if len(passes) == stop_after:
+            if stop and (tmp_path / "run").exists() and tj.load(tmp_path / "run").done:
                 raise KeyboardInterrupt
 
         with model.hooks(fwd_hooks=[("blocks.0.hook_resid_pre", interrupt)]):
             return tj.layer_jacobians(model, PROMPTS, groups=3, checkpoint=tmp_path / "run")
 
     with pytest.raises(KeyboardInterrupt):
-        run(10)
+        run(True)
     assert 0 < tj.load(tmp_path / "run").done < 12
-    assert error(run(0).groups.means, tj.layer_jacobians(model, PROMPTS, groups=3).groups.means) < 1e-9
+    assert error(run(False).groups.means, tj.layer_jacobians(model, PROMPTS, groups=3).groups.means) < 1e-9
 
 
 def test_too_few_prompts_or_no_groups_is_an_error(model):

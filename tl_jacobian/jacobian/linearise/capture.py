@@ -12,6 +12,7 @@ from jaxtyping import Bool, Float, Int
 from torch import Tensor
 from torch.autograd.graph import GradientEdge
 
+from tl_jacobian.core.fallback import Failed
 from tl_jacobian.host.blocks import Block
 from tl_jacobian.host.freezing import thawed
 from tl_jacobian.host.layout import Layout
@@ -58,9 +59,15 @@ class BlockPass:
     batch: Batch
     stream: Stream
     written: Token
-    graph: Graph
+    graph_if_built: Graph | None
     activations: Activations
     effects: Effects
+
+    @property
+    def graph(self) -> Graph:
+        if self.graph_if_built is None:
+            raise Failed("the pass built no graph")
+        return self.graph_if_built
 
 
 class Capture:
@@ -95,7 +102,7 @@ class Capture:
         self._connected, self._stop, self._graph_bytes, self._n_keys = connected, stop, graph_bytes, n_keys
         self._inputs = {layer: BlockInput(connected=connected) for layer in layers}
         self.batch: Batch | None = None
-        self._open: tuple[int, Stream, GradientEdge] | None = None
+        self._open: tuple[int, Stream, GradientEdge | None] | None = None
         self._written: Token | None = None
         self._seen: dict[Tap, Tensor] = {}
         self._calls: dict[int, BlockCall] = {}
@@ -142,7 +149,7 @@ class Capture:
         if layer not in self._layers:
             return stream.clone() if self._connected else stream.detach().clone()  # Later hooks may edit in place.
         batch.check_finite(batch.token(stream), f"the input of layer {layer}")
-        copy, edge = self._inputs[layer].after_hooks(stream)
+        copy, edge = self._inputs[layer].after_hooks(stream) if torch.is_grad_enabled() else (stream.clone(), None)
         self._open = layer, stream.detach(), edge
         return copy
 
@@ -153,7 +160,7 @@ class Capture:
         batch.check_finite(batch.token(output), f"the output of layer {layer}")
         at_once = vectors_at_once(self._host, output, self._graph_bytes, self._n_keys)
         nudged = torch.arange(stream.shape[1]) == batch.indices[:, None]
-        graph = Graph(edge, stream.shape, nudged, output, batch.indices, at_once)
+        graph = Graph(edge, stream.shape, nudged, output, batch.indices, at_once) if edge else None
         activations = Activations(seen, self._calls.pop(layer, {}), batch.indices, self._host.dtype)
         written = batch.token(output) if written is None else written
         with torch.no_grad(), thawed():

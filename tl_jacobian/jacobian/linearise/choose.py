@@ -28,6 +28,9 @@ class Chooser:
 
     def __call__(self, block: BlockPass) -> None:
         result = self.result = self.result or Linearised(block.batch)
+        if block.graph_if_built is None and (closed := self._closed_form(block)):
+            result.blocks[block.layer], result.final_stream = closed, block.written
+            return
         graph, effects = block.graph, block.effects
         has_path = self._trace_paths(block, result)
         if self._keep_whole:

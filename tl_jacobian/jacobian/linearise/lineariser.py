@@ -85,7 +85,7 @@ class Lineariser:
         return result
 
     def _own_pass(self, batch: Batch, inject: Mapping[int, Stream] | None) -> Linearised:
-        def run(edits: Sequence[tuple[Tap, Edit]]) -> Chooser:
+        def run(edits: Sequence[tuple[Tap, Edit]], *, graphs: bool = True) -> Chooser:
             assert batch.tokens is not None
             capture, chooser = self.watch(
                 lambda _: batch,
@@ -93,14 +93,18 @@ class Lineariser:
                 stop=True,
                 inject=inject,
             )
-            with capture.watching(), self.plan.freezer.frozen(), torch.enable_grad():
+            with capture.watching(), self.plan.freezer.frozen(), torch.set_grad_enabled(graphs):
                 self.host.run(batch.tokens, edits, layout=batch.layout)
             return chooser
 
-        if mlp_input := self._last_mlp_input():
-            # No later block will look at the other tokens, so the last MLP skips them. The guard checks its output.
+        # No later block will look at the other tokens, so the last MLP skips them. The guard checks its output.
+        mlp_input = self._last_mlp_input()
+        trim = [(mlp_input, lambda x: x[torch.arange(len(x)), batch.indices][:, None])] if mlp_input else []
+        # Graphs take a tenth of the time, and with no hook, check or fallback in sight nothing will use them.
+        graphs = bool(self.host.hooks.all or self.plan.reasons or self.check_is_due or self.needs_whole_graph)
+        if trim or not graphs:
             with attempt():
-                chooser = run([(mlp_input, lambda x: x[torch.arange(len(x)), batch.indices][:, None])])
+                chooser = run(trim, graphs=graphs)
                 if all(block.layer != self.request.layers[-1] for block, _ in chooser.general):
                     return self.finish(chooser, rerun_hooks=True)
             self._trim_last_mlp = False
