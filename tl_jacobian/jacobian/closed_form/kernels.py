@@ -15,6 +15,8 @@ from einops import einsum, rearrange
 from jaxtyping import Float
 from torch import Tensor
 
+from tl_jacobian.core.products import times
+
 Vectors = Float[Tensor, "prompt vector head width"]
 Weight = Float[Tensor, "head width d_model"]
 Rows = Float[Tensor, "prompt head width d_model"]
@@ -95,9 +97,8 @@ class Dense:
         if n_terms == 1 and n_prompts > width:
             # Sum over prompts first. That moves less memory, but a second term would double the arithmetic.
             for rows in tiles(width, slab // (n_neurons * width)):
-                summed = reads.new_empty(n_neurons, rows.stop - rows.start, width)
                 for head in range(n_heads):
-                    torch.mm(slopes[0], self.matrix[:, head, rows].flatten(1), out=summed.flatten(1))
+                    summed = times(slopes[0], self.matrix[:, head, rows].flatten(1).T).view(n_neurons, -1, width)
                     result[head, :, None].baddbmm_(reads[0, :, head, None, rows], summed)
             return result.transpose(0, 1)
         for head in range(n_heads):

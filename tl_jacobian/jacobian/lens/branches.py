@@ -12,9 +12,9 @@ import torch
 from einops import rearrange
 from jaxtyping import Float
 from torch import Tensor
-from torch.nn.functional import linear
 
 from tl_jacobian.core.fallback import Failed
+from tl_jacobian.core.products import times
 from tl_jacobian.host.blocks import Attention, Block, Branch, Mlp, StreamNorm
 from tl_jacobian.host.parts import Affine, Norm
 from tl_jacobian.host.taps import BlockCall, Tap
@@ -50,13 +50,6 @@ def pull_block(block: Block, seen: Seen, cotangents: Cotangents, *, identity: bo
         else:
             _add_attention(branch, branch.core, seen, later, cotangents)
     return cotangents if block.scale == 1 else cotangents.mul_(block.scale)
-
-
-def _times(x: Float[Tensor, "... in"], weight: Float[Tensor, "out in"]) -> Float[Tensor, "... out"]:
-    """x · weightᵀ. On AMD processors oneDNN does it twice as fast as torch's default library."""
-    if x.is_cpu and x.dtype == torch.float32 and torch.backends.mkldnn.is_available() and torch.backends.mkldnn.enabled:
-        return linear(x.flatten(0, -2).to_mkldnn(), weight).to_dense().unflatten(0, x.shape[:-1])
-    return linear(x, weight)
 
 
 def _slab(like: Tensor) -> int:
@@ -103,11 +96,11 @@ def _add_mlp(branch: Branch, mlp: Mlp, seen: Seen, later: Cotangents, total: Cot
             torch.mul(reads[0], slopes[0][tokens], out=scratch)
             for read, slope in zip(reads[1:], slopes[1:]):
                 scratch.addcmul_(read, slope[tokens])
-            transposed = _times(scratch, out)
-            pulled = transposed.T[None] if identity and not branch.after else _times(y, transposed)
+            transposed = times(scratch, out)
+            pulled = transposed.T[None] if identity and not branch.after else times(y, transposed)
         else:
-            neurons = _times(y, scratch)
-            parts = [_times(neurons * slope[tokens, None], read) for read, slope in zip(reads, slopes)]
+            neurons = times(y, scratch)
+            parts = [times(neurons * slope[tokens, None], read) for read, slope in zip(reads, slopes)]
             pulled = sum(parts[1:], parts[0])
         total[here] += before.pull(pulled, tokens)
 
@@ -170,7 +163,7 @@ def _add_attention(branch: Branch, attention: Attention, seen: Seen, later: Cota
     reads = torch.cat([seen.weight(each.map) for each in attention.linears]).T.contiguous()
 
     for rows in tiles(later.shape[1], _slab(later) // (n_tokens * n_heads * max(d_head, tokens.stop))):
-        c = _times(after.pull(later[:, rows], tokens), writes)
+        c = times(after.pull(later[:, rows], tokens), writes)
         c = rearrange(c, "token row (kv group d) -> kv (group token) row d", kv=n_kv, d=d_head).contiguous()
         n_rows = c.shape[2]
         scores = (c.flatten(1, 2) @ values.mT).unflatten(1, (-1, n_rows))
@@ -179,4 +172,4 @@ def _add_attention(branch: Branch, attention: Attention, seen: Seen, later: Cota
         by_key = (scores.flatten(2).mT @ queries).view(n_kv, n_rows, -1, d_head)[:, :, tokens].permute(2, 1, 0, 3)
         by_value = (pattern[:, :, tokens].mT @ c.flatten(2)).view(n_kv, n_tokens, n_rows, d_head).permute(1, 2, 0, 3)
         parts = [query.pull(by_query, tokens), key.pull(by_key, tokens), value.pull(by_value, tokens)]
-        total[:, rows] += before.pull(_times(torch.cat(parts, 2), reads), tokens)
+        total[:, rows] += before.pull(times(torch.cat(parts, 2), reads), tokens)
