@@ -37,7 +37,7 @@ def run(bench):
 
     released()
     tokens = bench.tokens(bench.count(256), 64)
-    both(f"layer_jacobians, {len(tokens)} x 64 tokens", lambda p: p.layer_jacobians(model, tokens, **QUIET), 50)
+    both(f"layer_jacobians, {len(tokens)} x 64 tokens", lambda p: p.layer_jacobians(model, tokens, **QUIET), 60)
     both("layer_jacobians, one prompt", lambda p: p.layer_jacobians(model, tokens[:1], **QUIET), 5)
     shapes = ((48, 24, 32, 8), (16, 256, 32, 8), (32, 24, 256, 2))
     grids = [(bench.tokens(bench.count(n), h), bench.tokens(m, f, seed=1)) for n, h, m, f in shapes]
