@@ -78,6 +78,7 @@ def test_an_interrupted_run_resumes_without_repeating_its_work(model, run, tmp_p
         seen.append(x[0].tolist())
         if x.shape[1] in fatal and x[0].equal(model.W_E[PROMPTS[3]]):
             raise KeyboardInterrupt
+        return 2 * x  # A hook that changed nothing would first be tried on every prompt, to identify it.
 
     with model.hooks(fwd_hooks=[("hook_embed", watch)]):
         before = models.state(model)
@@ -91,7 +92,7 @@ def test_an_interrupted_run_resumes_without_repeating_its_work(model, run, tmp_p
         assert model.W_E[PROMPTS[1]].tolist() not in seen
         assert model.W_E[PROMPTS[4]].tolist() in seen
         assert torch.equal(run.numbers(run(model, PROMPTS, **options)), run.numbers(resumed))
-    assert error(run.numbers(resumed), run.numbers(run(model, PROMPTS))) < 1e-12
+        assert error(run.numbers(resumed), run.numbers(run(model, PROMPTS))) < 1e-12
 
 
 def test_a_checkpoint_from_another_run_is_refused_and_kept(model, run, tmp_path):
