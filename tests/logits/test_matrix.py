@@ -1,3 +1,4 @@
+import numpy
 import pytest
 import torch
 
@@ -155,3 +156,7 @@ def test_non_finite_logits_name_the_pair(model):
     hooks = [("blocks.0.hook_resid_post", lambda x, hook: x / 0 if x.shape[1] == 13 else x)]
     with model.hooks(fwd_hooks=hooks), pytest.raises(ValueError, match="history 4 and future 5"):
         tj.logit_matrix(model, HISTORIES, FUTURES)
+
+
+def test_the_toy_takes_a_numpy_seed():
+    assert torch.equal(tj.LowRankToy(seed=numpy.int64(3)).shifts, tj.LowRankToy(seed=3).shifts)

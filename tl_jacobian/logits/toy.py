@@ -6,7 +6,7 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
-from tl_jacobian.core.checks import check_int
+from tl_jacobian.core.checks import check_int, seeded
 
 
 class LowRankToy:
@@ -19,7 +19,7 @@ class LowRankToy:
     def __init__(self, *, epsilon: float = 0.0, vocab_size: int = 29, d_state: int = 3, seed: int = 0) -> None:
         self.epsilon = float(epsilon)
         self.vocab_size, d_state = check_int("vocab_size", vocab_size, 2), check_int("d_state", d_state, 2)
-        generator = torch.Generator().manual_seed(seed)
+        generator = seeded(seed)
 
         def normal(*shape: int) -> Tensor:
             return torch.randn(shape, generator=generator, dtype=torch.float64)
