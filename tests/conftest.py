@@ -8,6 +8,7 @@ import torch
 
 import tl_jacobian as tj
 from tests.support import models
+from tests.support.placement import LAYOUTS, placed
 
 matplotlib.use("Agg")
 torch.set_num_threads(1)  # Tiny tensors are fastest on one thread, and the tests run in several processes.
@@ -33,6 +34,13 @@ def family(request):
 @pytest.fixture
 def model():
     return models.build("gpt2")
+
+
+@pytest.fixture(params=LAYOUTS)
+def placement(request):
+    """On a pretend device, the test fails at its end if any tensor was misplaced."""
+    with placed(*request.param) as found:
+        yield found
 
 
 @pytest.fixture(scope="session")

@@ -1,5 +1,6 @@
-"""Tiny random models of every supported family, on whichever host is installed. Nothing is downloaded."""
+"""Tiny random models of every supported family, on whichever host is installed. No weights are downloaded."""
 
+import functools
 import importlib
 from importlib.metadata import version
 
@@ -141,6 +142,18 @@ def build(name, dtype=torch.float64, *, seed=0, **overrides):
         return build_bridge_from_module(model, architecture, hf_config=config).eval()
 
 
+@functools.cache
+def narrow_gpt2():
+    """A random GPT-2 that is 16 wide and four blocks deep, with the real tokenizer. Tests share it."""
+    tokenizer = transformers.AutoTokenizer.from_pretrained("gpt2", pad_token="<|endoftext|>")
+    size, end = len(tokenizer), tokenizer.eos_token_id
+    sizes = {"vocab_size": size, "n_positions": 256, "bos_token_id": end, "eos_token_id": end, "pad_token_id": end}
+    model = build("gpt2", torch.float32, **sizes if BRIDGE else {"d_vocab": size, "n_ctx": 256})
+    model.tokenizer = tokenizer
+    model.cfg.tokenizer_prepends_bos, model.cfg.default_prepend_bos = False, True
+    return model
+
+
 def _perturb(model):
     for parameter in model.parameters():
         parameter.add_(0.2 * torch.randn(parameter.shape))
@@ -154,11 +167,12 @@ def tolerance(name):
 
 def prompts(*lengths, seed=0):
     generator = torch.Generator().manual_seed(seed)
-    return [torch.randint(VOCAB, (length,), generator=generator).tolist() for length in lengths]
+    return [torch.randint(VOCAB, (length,), generator=generator, device="cpu").tolist() for length in lengths]
 
 
 def vector(*shape, seed=0):
-    return torch.randn(*shape or [WIDTH], generator=torch.Generator().manual_seed(seed), dtype=torch.float64)
+    generator = torch.Generator().manual_seed(seed)
+    return torch.randn(*shape or [WIDTH], generator=generator, dtype=torch.float64, device="cpu")
 
 
 def state(model):

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import dataclasses
+import textwrap
 from dataclasses import dataclass, field
 from typing import Any
 
+from tl_jacobian.core.display import count
 from tl_jacobian.core.storage import Savable
 
 UNKNOWN_HOOK = "unknown"
@@ -42,11 +44,24 @@ class Provenance(Savable, tag="Provenance"):
     edits: tuple[str, ...] = ()
     behaviour: dict[str, tuple[float, ...]] = field(default_factory=dict, repr=False)
 
+    def subject(self) -> str:
+        """The model and the sample in a few words, as reprs and figures name them."""
+        sample = count(self.n_prompts, "prompt") if self.n_prompts else ""
+        hooked = f"hooked at {count(len(self.hooks), 'site')}" if self.hooks else ""
+        return ", ".join(filter(None, [self.model, sample, hooked]))
+
+    def facts(self) -> dict[str, str]:
+        """Each field and option that is set, as text for a person to read."""
+        fields = {f.name: getattr(self, f.name) for f in dataclasses.fields(self) if f.repr and f.name != "options"}
+        known = {name: value for name, value in fields.items() if value or value is False} | self.options
+        return {name: textwrap.shorten(_words(value), 400, placeholder=" ...") for name, value in known.items()}
+
     def with_options(self, **options: Any) -> Provenance:
+        """A copy that also records these `options`."""
         return dataclasses.replace(self, options={**self.options, **options})
 
     def difference(self, other: Provenance) -> str | None:
-        """In words, the first reason why the two may not have measured the same thing."""
+        """In words, the first reason why this run and `other` may not have measured the same thing, or else None."""
         if bool(self.behaviour) != bool(other.behaviour):
             return "release: 0.1 kept too little about the weights and hooks to compare them with a later run's"
         mine, theirs = (
@@ -69,3 +84,9 @@ class Provenance(Savable, tag="Provenance"):
         if shared == [UNHOOKED] and any(edit.endswith(UNKNOWN_HOOK) for edit in self.edits):
             return "hooks that cannot be compared, because they were recorded, or did not run on a common prompt"
         return None
+
+
+def _words(value: Any) -> str:
+    if isinstance(value, dict):
+        return "; ".join(f"{key}: {item}" for key, item in value.items())
+    return ", ".join(map(str, value)) if isinstance(value, tuple) else str(value)

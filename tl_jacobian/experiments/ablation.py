@@ -17,9 +17,9 @@ from tl_jacobian.core import plotting
 from tl_jacobian.core.checks import check_choice, check_fits, check_int, seeded
 from tl_jacobian.core.divergence import kl_divergence
 from tl_jacobian.core.moments import Moments
+from tl_jacobian.core.result import Table
 from tl_jacobian.core.runs import progress_bar
 from tl_jacobian.core.subspace import Subspace
-from tl_jacobian.core.table import Table
 from tl_jacobian.experiments.edits import Change, EditSite
 from tl_jacobian.host.activations import read_activations
 from tl_jacobian.host.batching import Batcher, real_tokens

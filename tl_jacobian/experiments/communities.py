@@ -17,8 +17,8 @@ from tl_jacobian.core import plotting
 from tl_jacobian.core.checks import check_choice, check_fits, check_int, seeded
 from tl_jacobian.core.moments import Moments
 from tl_jacobian.core.provenance import Provenance
+from tl_jacobian.core.result import Table
 from tl_jacobian.core.subspace import Subspace
-from tl_jacobian.core.table import Table
 from tl_jacobian.experiments.graphs import Labels, Partition, Scatter, first_components
 from tl_jacobian.host.activations import read_activations
 from tl_jacobian.host.model import Host

@@ -12,8 +12,8 @@ from torch import Tensor
 from tl_jacobian.core import plotting
 from tl_jacobian.core.checks import check_int
 from tl_jacobian.core.fallback import Failed, agree
+from tl_jacobian.core.result import Table
 from tl_jacobian.core.subspace import Subspace
-from tl_jacobian.core.table import Table
 from tl_jacobian.host.identity import short_prompt
 from tl_jacobian.host.model import Host
 from tl_jacobian.host.parts import Norm, value_tolerance

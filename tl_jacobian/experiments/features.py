@@ -12,8 +12,8 @@ from torch import Tensor
 from tl_jacobian.core import plotting
 from tl_jacobian.core.checks import check_fits, check_int, seeded
 from tl_jacobian.core.provenance import Provenance
+from tl_jacobian.core.result import Table
 from tl_jacobian.core.subspace import Subspace, as_subspace
-from tl_jacobian.core.table import Table
 from tl_jacobian.core.uncertainty import p_value
 
 if TYPE_CHECKING:

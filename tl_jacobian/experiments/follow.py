@@ -15,9 +15,9 @@ from torch import Tensor
 
 from tl_jacobian.core import plotting
 from tl_jacobian.core.checks import check_choice, check_int
+from tl_jacobian.core.result import Table
 from tl_jacobian.core.runs import progress_bar
 from tl_jacobian.core.subspace import Subspace
-from tl_jacobian.core.table import Table
 from tl_jacobian.experiments.first_order import FirstOrder
 from tl_jacobian.host.batching import Batcher, longest_first
 from tl_jacobian.host.ignored import check_editable

@@ -13,8 +13,8 @@ from torch import Tensor
 
 from tl_jacobian.core.checks import check_fits, check_int, real_tensor
 from tl_jacobian.core.gradients import pull_back
+from tl_jacobian.core.result import Table
 from tl_jacobian.core.subspace import Subspace
-from tl_jacobian.core.table import Table
 from tl_jacobian.experiments.edits import EditSite
 from tl_jacobian.host.model import Host
 from tl_jacobian.host.prompts import Prompts, read_prompt, token_text

@@ -16,8 +16,8 @@ from tl_jacobian.core import plotting
 from tl_jacobian.core.checks import check_between, check_choice, check_fits, seeded
 from tl_jacobian.core.moments import Moments, PairedMoments
 from tl_jacobian.core.regression import ridge_fits, squared_errors
+from tl_jacobian.core.result import Table
 from tl_jacobian.core.spectrum import gram_spectrum
-from tl_jacobian.core.table import Table
 from tl_jacobian.host.activations import read_activations
 from tl_jacobian.host.model import Host
 from tl_jacobian.host.prompts import Prompts, Tokens, read_prompts

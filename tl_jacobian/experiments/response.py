@@ -15,9 +15,9 @@ from torch import Tensor
 from tl_jacobian.core import plotting
 from tl_jacobian.core.checks import check_fits, real_tensor
 from tl_jacobian.core.divergence import kl_divergence
+from tl_jacobian.core.result import Table
 from tl_jacobian.core.runs import progress_bar
 from tl_jacobian.core.subspace import Subspace
-from tl_jacobian.core.table import Table
 from tl_jacobian.experiments.edits import EditSite
 from tl_jacobian.experiments.first_order import FirstOrder
 from tl_jacobian.host.activations import read_all

@@ -14,8 +14,8 @@ from jaxtyping import Float, Int
 from torch import Tensor
 
 from tl_jacobian.core.checks import check_between, check_choice, check_fits, check_int, seeded
+from tl_jacobian.core.result import Table
 from tl_jacobian.core.runs import progress_bar
-from tl_jacobian.core.table import Table
 from tl_jacobian.factors import plots
 from tl_jacobian.factors.report import probe_factors, with_current_world
 from tl_jacobian.factors.toy import sequence_length

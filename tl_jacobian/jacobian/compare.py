@@ -14,7 +14,7 @@ from tl_jacobian.core import plotting
 from tl_jacobian.core.checks import seeded
 from tl_jacobian.core.merging import merge
 from tl_jacobian.core.provenance import Provenance
-from tl_jacobian.core.table import Table
+from tl_jacobian.core.result import Table
 from tl_jacobian.host.model import Host
 from tl_jacobian.host.prompts import Prompts, read_prompts, resolve_position
 from tl_jacobian.jacobian import plots

@@ -139,11 +139,6 @@ def weighted_mean(parts: Sequence[tuple[Tensor, int]]) -> Tensor:
     return mean
 
 
-def widened(matrix: Tensor) -> Tensor:
-    """In float64, or complex128."""
-    return matrix.to(torch.promote_types(matrix.dtype, torch.float64))
-
-
 def rescaled(matrix: Tensor) -> Tensor:
     """Divide by the largest entry, in place. Ranks ignore scale, and long products overflow without this."""
     parts = torch.view_as_real(matrix) if matrix.is_complex() else matrix

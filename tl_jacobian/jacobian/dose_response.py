@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 
 import pandas as pd
 
-from tl_jacobian.core.table import Table
+from tl_jacobian.core.result import Table
 from tl_jacobian.core.uncertainty import margin
 from tl_jacobian.jacobian import plots
 

@@ -17,9 +17,9 @@ from torch import Tensor
 from tl_jacobian.core import plotting
 from tl_jacobian.core.checks import check_fits
 from tl_jacobian.core.fallback import check_vectors
+from tl_jacobian.core.result import Table
 from tl_jacobian.core.runs import progress_bar
 from tl_jacobian.core.spectrum import gram_spectrum
-from tl_jacobian.core.table import Table
 from tl_jacobian.core.threads import side_by_side
 from tl_jacobian.host.hooks import portable
 from tl_jacobian.host.identity import short_prompt

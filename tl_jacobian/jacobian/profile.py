@@ -9,9 +9,9 @@ import torch
 from jaxtyping import Complex, Inexact
 from torch import Tensor
 
+from tl_jacobian.core.devices import widened
 from tl_jacobian.core.runs import progress_bar
 from tl_jacobian.core.spectrum import Spectrum
-from tl_jacobian.jacobian.cumulative import widened
 
 
 def measure(

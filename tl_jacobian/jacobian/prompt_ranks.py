@@ -13,8 +13,8 @@ from torch import Tensor
 
 from tl_jacobian.core import plotting
 from tl_jacobian.core.checks import check_choice
+from tl_jacobian.core.result import Table
 from tl_jacobian.core.spectrum import gram_spectrum
-from tl_jacobian.core.table import Table
 from tl_jacobian.core.threads import side_by_side
 from tl_jacobian.jacobian.cumulative import describe_options, rescaled
 from tl_jacobian.jacobian.linearise.linearised import Linearised

@@ -11,7 +11,7 @@ from jaxtyping import Complex, Inexact, Int
 from torch import Tensor
 
 from tl_jacobian.core.checks import check_choice, real_tensor
-from tl_jacobian.jacobian.cumulative import widened
+from tl_jacobian.core.devices import widened
 
 Order = Literal["unsorted", "descending", "ascending"]
 ORDERS: tuple[Order, ...] = ("unsorted", "descending", "ascending")

@@ -13,6 +13,7 @@ from jaxtyping import Complex, Inexact
 from torch import Tensor
 
 from tl_jacobian.core.checks import check_int, real_tensor
+from tl_jacobian.core.devices import widened
 from tl_jacobian.core.provenance import Provenance
 from tl_jacobian.core.spectrum import Spectrum, gram_spectrum
 from tl_jacobian.core.storage import Savable
@@ -25,7 +26,6 @@ from tl_jacobian.jacobian.cumulative import (
     check_not_carried,
     rescaled,
     weighted_mean,
-    widened,
 )
 from tl_jacobian.jacobian.groups import Groups, merge_groups
 from tl_jacobian.jacobian.request import ADDED_OPTIONS

@@ -10,10 +10,11 @@ import torch
 from torch import Tensor
 
 from tl_jacobian.core.checks import check_choice, check_fits, check_int, seeded
+from tl_jacobian.core.devices import widened
 from tl_jacobian.core.runs import progress_bar
 from tl_jacobian.core.spectrum import gram_spectrum
 from tl_jacobian.jacobian import schur
-from tl_jacobian.jacobian.cumulative import rescaled, widened
+from tl_jacobian.jacobian.cumulative import rescaled
 from tl_jacobian.jacobian.dose_response import DoseResponse
 from tl_jacobian.jacobian.stack import JacobianStack
 

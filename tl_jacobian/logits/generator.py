@@ -14,9 +14,9 @@ from torch import Tensor
 from tl_jacobian.core.checks import check_int, seeded
 from tl_jacobian.core.divergence import kl_divergence
 from tl_jacobian.core.provenance import Provenance
+from tl_jacobian.core.result import Table
 from tl_jacobian.core.runs import progress_bar
 from tl_jacobian.core.storage import Savable
-from tl_jacobian.core.table import Table
 from tl_jacobian.host.prompts import Prompts, Tokens, read_prompt, token_text
 from tl_jacobian.logits import plots
 from tl_jacobian.logits.columns import centred
