@@ -181,8 +181,12 @@ class FakeDevices(TorchFunctionMode):
     def _fault(self, problem):
         """Note the problem at the package's innermost line, and at the library line below it if it arose there."""
         frame, below = sys._getframe(), ""
-        while frame and not (module := frame.f_globals.get("__name__", "")).startswith("tl_jacobian"):
-            if not below and module != __name__ and module.split(".")[0] not in ("torch", "einops"):
+        while frame:
+            module = frame.f_globals.get("__name__", "")
+            passes_on = frame.f_code.co_name == "__torch_function__" or module.split(".")[0] in ("torch", "einops")
+            if module.startswith("tl_jacobian") and not passes_on:
+                break
+            if not (below or passes_on or module == __name__):
                 below = f" via {module}:{frame.f_lineno}"
             frame = frame.f_back
         self.faults[f"{module}:{frame.f_lineno}{below}" if frame else below.strip(), problem] += 1

@@ -9,9 +9,10 @@ from collections.abc import Collection
 from typing import Any
 
 import numpy as np
-import psutil
 import torch
 from torch import Tensor
+
+from tl_jacobian.core.limits import free_memory
 
 
 def check_int(name: str, value: Any, low: int | None = None, high: int | None = None) -> int:
@@ -48,10 +49,13 @@ def _scalar(value: Any) -> Any:
 
 
 def as_tensor(value: Any, dtype: torch.dtype | None = None) -> Tensor:
-    """`torch.as_tensor`, also for the arrays that it refuses: reversed or read-only ones, and pandas objects."""
+    """`torch.as_tensor`, also for the arrays that it refuses: reversed or read-only ones, and pandas objects.
+
+    A tensor stays where it is, and anything else goes to the CPU.
+    """
     if hasattr(value, "__array__") and not isinstance(value, Tensor):
         value = np.require(value, requirements=["C", "W"])
-    return torch.as_tensor(value, dtype=dtype)
+    return torch.as_tensor(value, dtype=dtype, device=value.device if isinstance(value, Tensor) else "cpu")
 
 
 def check_choice(name: str, value: Any, choices: Collection[str]) -> None:
@@ -75,15 +79,6 @@ def real_tensor(name: str, value: Any) -> Tensor:
     if not tensor.isfinite().all():
         raise ValueError(f"{name} contains NaN or infinity.")
     return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
-
-
-def free_memory(device: torch.device | str = "cpu") -> int:
-    """Bytes that a new tensor on this device could take."""
-    device = torch.device(device)
-    if device.type == "cuda":
-        cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
-        return torch.cuda.mem_get_info(device)[0] + cached
-    return psutil.virtual_memory().available
 
 
 def check_fits(what: str, n_bytes: float, remedy: str, device: torch.device | str = "cpu") -> None:

@@ -8,6 +8,8 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor
 
+from tl_jacobian.core.devices import converted
+
 # Checks draw from a seed that no user would choose, so that their own random directions cannot hide a fault.
 _CHECK_SEED = 0x5D1C_93A7_E4B2_068F
 
@@ -47,5 +49,6 @@ def agree(found: Tensor, expected: Tensor, tolerance: float, slack: Tensor | flo
     if found.shape != expected.shape:
         return False
     wide = torch.promote_types(expected.dtype, torch.float32)
-    error = (found.to(expected.device, wide) - expected.to(wide)).norm(dim=-1)
+    error = (converted(found, expected.device, wide) - expected.to(wide)).norm(dim=-1)
+    slack = slack.to(error.device) if isinstance(slack, Tensor) else slack
     return bool((error <= tolerance * expected.to(wide).norm(dim=-1) + slack).all())

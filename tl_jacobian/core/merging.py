@@ -4,16 +4,28 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, TypeVar
+
+Mergeable = TypeVar("Mergeable")
 
 
-def merge(results: Iterable[Any]) -> Any:
+def merge(results: Iterable[Mergeable]) -> Mergeable:
     """One result from runs on different prompts, as if they had been one run.
 
     Jacobians are averaged, weighted by prompt count, and logit matrices are stacked by rows. Results from
     different weights, hooks or options are refused.
+
+    Args:
+        results: all `JacobianStack`, all `CumulativeJacobian` or all `LogitMatrix`.
+
+    Returns:
+        A result of the same type.
+
+    Example:
+        >>> halves = [tj.layer_jacobians(model, prompts[:16]), tj.layer_jacobians(model, prompts[16:])]
+        >>> stack = tj.merge(halves)
     """
-    parts = list(results)
+    parts: list[Any] = list(results)
     if not parts:
         raise ValueError("results is empty. Pass at least one result.")
     first = parts[0]

@@ -20,8 +20,14 @@ class Provenance(Savable, tag="Provenance"):
     """The model, its state and the options behind a result.
 
     Attributes:
+        model: the model's name.
+        host: the model's class, and the version of TransformerLens.
         weights: a checksum of the parameters.
+        processing: the weight processing in effect, such as "fold_ln".
+        dtype: the precision of the weights.
         hooks: the sites that had a hook.
+        options: the arguments of the call that bear on the result.
+        n_prompts: how many prompts were measured.
         route: how the result was computed.
         routes: for Jacobians, each block's route, with the reason for any fallback. For a logit matrix, why any
             faster route was passed over.

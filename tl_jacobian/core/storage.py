@@ -73,10 +73,11 @@ class Savable:
             raise OSError(f"cannot write {target}: {error}") from error
 
 
-def load(path: PathLike) -> Any:
-    """Open a result that `save` wrote, in this release or an earlier one. Its tensors are on the CPU.
+def load(path: PathLike) -> Savable:
+    """Open the result that `save` wrote to `path`, in this release or an earlier one.
 
-    A file that is damaged, foreign or from a newer release raises ValueError.
+    It has the type that was saved, and its tensors are on the CPU. A file that is damaged, foreign or from a newer
+    release raises ValueError.
     """
     location = Path(path).expanduser()
     if not location.is_file():
@@ -140,7 +141,7 @@ class _Writer:
         if not isinstance(value, list | tuple | range):
             return value
         if value and _are_integers(value):
-            return {"integers": self.encode(torch.tensor(value), name)}
+            return {"integers": self.encode(torch.tensor(value, device="cpu"), name)}
         rows = [row for row in value if isinstance(row, list | tuple) and _are_integers(row)]
         if rows and len(rows) == len(value):
             joined = torch.from_numpy(np.fromiter(itertools.chain.from_iterable(rows), np.int64))

@@ -47,8 +47,9 @@ class Batcher:
         return batches(self.prompts, max_tokens if self.stacks else 1, pad=pad and self.pads, order=order)
 
 
-def longest_first(prompts: Sequence[Tokens]) -> list[int]:
-    return sorted(range(len(prompts)), key=lambda index: -len(prompts[index]))
+def longest_first(prompts: Sequence[Tokens], rows: Sequence[int] | None = None) -> list[int]:
+    """The indices of all the prompts, or these `rows`, in order of falling length."""
+    return sorted(range(len(prompts)) if rows is None else rows, key=lambda index: -len(prompts[index]))
 
 
 def batches(
@@ -74,10 +75,10 @@ def batches(
 
 def real_tokens(prompts: Sequence[Tokens], rows: Sequence[int]) -> Bool[Tensor, "batch pos"]:
     """Which entries of the batch of these rows are not padding."""
-    lengths = torch.tensor([len(prompts[row]) for row in rows])
-    return torch.arange(int(lengths.max())) < lengths[:, None]
+    lengths = torch.tensor([len(prompts[row]) for row in rows], device="cpu")
+    return torch.arange(int(lengths.max()), device="cpu") < lengths[:, None]
 
 
 def padded(prompts: Sequence[Tokens]) -> Int[Tensor, "batch pos"]:
     width = max(map(len, prompts))
-    return torch.tensor([[*p, *p[-1:] * (width - len(p))] for p in prompts], dtype=torch.long)
+    return torch.tensor([[*p, *p[-1:] * (width - len(p))] for p in prompts], dtype=torch.long, device="cpu")

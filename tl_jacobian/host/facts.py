@@ -38,6 +38,23 @@ def check_model(model: Any) -> None:
         raise ValueError(f"{model.cfg.model_name} is an encoder or encoder-decoder. Pass a causal, decoder-only model.")
 
 
+def check_weights(model: Any) -> None:
+    """Analyses read the weights, hash them and differentiate through them, so they must be plain tensors."""
+    parameters = list(model.parameters())
+    if any(parameter.is_meta for parameter in parameters):
+        raise ValueError(
+            f"some weights of {model.cfg.model_name} are offloaded, and cannot be read. Load the whole model onto your "
+            "devices, in bfloat16 if need be."
+        )
+    packed = any(p.ndim > 1 and (p.element_size() < 2 or type(p.data) is not torch.Tensor) for p in parameters)
+    hidden = any(isinstance(v, torch.ScriptObject) for module in model.modules() for v in vars(module).values())
+    if packed or hidden or getattr(getattr(model, "original_model", None), "is_quantized", False):
+        raise ValueError(
+            f"the weights of {model.cfg.model_name} are quantised or sharded, and cannot be read. Load the model "
+            "without that, in bfloat16 if need be."
+        )
+
+
 class ModelFacts:
     """`d_vocab` counts the tokens that the model reads, and `d_vocab_out` the logits that it gives."""
 
@@ -54,6 +71,7 @@ class ModelFacts:
         weight = next(p for p in model.parameters() if p.is_floating_point())
         self.dtype: torch.dtype = weight.dtype
         self.device: torch.device = weight.device
+        self.devices = {parameter.device for parameter in model.parameters()}
         self.work_dtype = torch.promote_types(self.dtype, torch.float32)
         self.is_half = self.dtype != self.work_dtype
         self.find_modules()

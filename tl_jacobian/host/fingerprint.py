@@ -14,8 +14,6 @@ def weights_checksum(facts: ModelFacts) -> str:
     """A hash of every bit of every parameter, in order. It is the same on every device."""
     checksum = xxhash.xxh3_64()
     for parameter in facts.model.parameters():
-        if parameter.is_meta:
-            raise ValueError(f"some weights of {facts.name} are offloaded. Load the whole model onto your devices.")
         checksum.update(parameter.detach().cpu().contiguous().flatten().view(torch.uint8).numpy().data)
     return checksum.hexdigest()
 
@@ -25,7 +23,9 @@ class WeightWatch:
 
     def __init__(self, facts: ModelFacts) -> None:
         self._facts = facts
-        self._vector = check_vectors(max(p.shape[-1] for p in facts.model.parameters() if p.ndim), like=torch.empty(0))
+        self._vector = check_vectors(
+            max(p.shape[-1] for p in facts.model.parameters() if p.ndim), like=torch.empty(0, device="cpu")
+        )
         self._first = self._products()
 
     def changed(self) -> bool:

@@ -47,10 +47,10 @@ def identified(
             lengths.append(min(4 * lengths[-1], host.n_ctx))
         fixed = [fixed_prompt(host.d_vocab, length) for length in sorted({*lengths, len(longest)})]
         with host.hooks.muted(lambda hook: hook.description is not None):
-            witnesses = [*fixed, torch.tensor([longest])]
+            witnesses = [*fixed, torch.tensor([longest], device="cpu")]
             if not any(_is_edited(host, run, prompt) for prompt in fixed):
                 # Hooks that wait for certain tokens show nothing on fixed prompts. Only one that they edit tells.
-                real = (torch.tensor([prompt]) for prompt in prompts)
+                real = (torch.tensor([prompt], device="cpu") for prompt in prompts)
                 witnesses = list(islice((prompt for prompt in real if _is_edited(host, run, prompt)), 1)) or witnesses
             for prompt in witnesses:
                 with attempt():  # A hook may be made for prompts of one length.
@@ -77,7 +77,7 @@ def short_prompt(host: Host) -> Tensor:
 
 
 def fixed_prompt(d_vocab: int, length: int) -> Tensor:
-    return (torch.arange(1, length + 1).square() * 7919 % 104_729 % d_vocab)[None]
+    return (torch.arange(1, length + 1, device="cpu").square() * 7919 % 104_729 % d_vocab)[None]
 
 
 def sketch(x: Float[Tensor, "1 pos *width"]) -> tuple[float, ...]:

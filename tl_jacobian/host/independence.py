@@ -33,14 +33,14 @@ class Independence:
 
     def __init__(self, run: RunTokens, longest: Sequence[int], dtype: torch.dtype, host: Host | None) -> None:
         self._run, self._host, self.tolerance = run, host, pass_tolerance(dtype)
-        self.tokens = torch.tensor([longest])
+        self.tokens = torch.tensor([longest], device="cpu")
         self.plain = run(self.tokens)
 
     def of_other_rows(self, other: Sequence[int]) -> bool:
         """Whether the prompt, or the start of a long one, gives the same states as the second row of a batch."""
         tokens = self.tokens[:, :LONG_PREFIX]
         width = tokens.shape[1]
-        first = torch.tensor([(*other, *[other[-1]] * width)[:width]])
+        first = torch.tensor([(*other, *[other[-1]] * width)[:width]], device="cpu")
         with attempt():
             alone = self.plain if width == self.tokens.shape[1] else self._run(tokens)
             return agree(self._run(torch.cat([first, tokens]))[1:], alone, self.tolerance)

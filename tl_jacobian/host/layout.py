@@ -41,12 +41,16 @@ class Layout:
     @classmethod
     def whole(cls, batch: int, width: int) -> Layout:
         """Every token is real, and part of its prompt."""
-        return cls(torch.arange(width).expand(batch, -1), torch.full((batch,), width), prompt_width=width)
+        return cls(
+            torch.arange(width, device="cpu").expand(batch, -1),
+            torch.full((batch,), width, device="cpu"),
+            prompt_width=width,
+        )
 
     @property
     def columns(self) -> Int[Tensor, " pos"]:
         """Where the tokens stand in the padded batch."""
-        return self.past + torch.arange(self.positions.shape[1])
+        return self.past + torch.arange(self.positions.shape[1], device="cpu")
 
     def select(self, position: int) -> Bool[Tensor, "batch pos"]:
         wanted = self.lengths[:, None] + position if position < 0 else position
@@ -145,7 +149,7 @@ def _cached_width(call: Call, site: str, new: int) -> int:
 
 def _generated(generation: Generation, rows: int, width: int, from_end: bool) -> Bool[Tensor, "batch column"]:
     """The prompts' mask, continued over the generated tokens."""
-    real = torch.ones(rows, max(width, generation.prompt_width), dtype=torch.bool)
+    real = torch.ones(rows, max(width, generation.prompt_width), dtype=torch.bool, device="cpu")
     if (mask := generation.mask) is not None:
         real[:, : mask.shape[1]] = mask.cpu().bool().repeat_interleave(rows // len(mask), 0)
         real[:, 0] |= ~real[:, : generation.prompt_width].any(1)  # HookedTransformer takes a lone BOS for padding.
@@ -156,7 +160,7 @@ def _generated(generation: Generation, rows: int, width: int, from_end: bool) ->
 
 def _real(call: Call, rows: int, past: int, new: int, from_end: bool) -> Bool[Tensor, "batch column"]:
     """Which columns of a single pass, and of its cache, are not padding."""
-    real, mask = torch.ones(rows, past + new, dtype=torch.bool), call.mask
+    real, mask = torch.ones(rows, past + new, dtype=torch.bool, device="cpu"), call.mask
     if isinstance(mask, Tensor) and mask.ndim == 4:  # A real token sees itself.
         own = mask[:, 0, :, past : past + new].diagonal(dim1=1, dim2=2).cpu()
         real[:, past:] = own > -1e3 if own.is_floating_point() else own.bool()
@@ -168,7 +172,7 @@ def _real(call: Call, rows: int, past: int, new: int, from_end: bool) -> Bool[Te
         raise _unknown(f"the attention_mask is a {type(mask).__name__}", "Pass a [batch, pos] tensor")
     elif isinstance(call.input, list):  # Both hosts right-pad a list of texts without a mask.
         counts = [call.model.to_tokens(text, prepend_bos=call.prepend_bos).shape[1] for text in call.input]
-        real[:, past:] = torch.arange(new) < torch.tensor(counts)[:, None]
+        real[:, past:] = torch.arange(new, device="cpu") < torch.tensor(counts, device="cpu")[:, None]
     elif call.model is not None and _are_ids(call.tokens):
         _refuse_unmasked_padding(call.model.tokenizer, torch.atleast_2d(call.tokens), from_end)
     return real

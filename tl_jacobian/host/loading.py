@@ -15,6 +15,7 @@ import torch
 from tqdm.auto import tqdm
 
 from tl_jacobian.core.storage import PathLike
+from tl_jacobian.host.model import Model
 from tl_jacobian.host.versions import has_bridge
 
 _USE_THE_BRIDGE = "Upgrade to transformer-lens 4, which runs Hugging Face's own code."
@@ -26,7 +27,7 @@ def load_model(
     revision: str | None = None,
     device: str | None = None,
     dtype: torch.dtype = torch.float32,
-) -> Any:
+) -> Model:
     """Load a pretrained model with unprocessed weights, in eval mode.
 
     Args:
@@ -83,9 +84,9 @@ def _hooked_from_folder(folder: Path, device: str | None, dtype: torch.dtype) ->
     except (NotImplementedError, ValueError, RuntimeError, AttributeError, KeyError) as error:
         raise ValueError(f"{cannot} ({error!s:.200}). {_USE_THE_BRIDGE}") from error
     # The host's conversion passes over the settings that it does not know.
-    tokens = torch.linspace(0, cfg.d_vocab - 1, min(cfg.n_ctx, 32)).long()[None]
+    tokens = torch.linspace(0, cfg.d_vocab - 1, min(cfg.n_ctx, 32), device="cpu").long()[None]
     with torch.no_grad():
-        ours, theirs = model(tokens).cpu().double(), original(tokens).logits.double()
+        ours, theirs = model(tokens).cpu().double(), original(tokens.to(original.device)).logits.cpu().double()
     difference = float((ours - theirs).norm() / theirs.norm())
     if not difference <= max(1e-3, 16 * torch.finfo(dtype).eps):
         raise ValueError(f"{cannot}: their logits differ by {difference:.1%}. {_USE_THE_BRIDGE}")

@@ -5,22 +5,29 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from functools import cached_property, partial
-from typing import Any
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 import torch
 from jaxtyping import Float, Int
 from torch import Tensor, nn
 
 from tl_jacobian.core.fallback import agree
+from tl_jacobian.core.precision import full_precision
 from tl_jacobian.core.provenance import Provenance
 from tl_jacobian.host import memory
-from tl_jacobian.host.facts import ModelFacts, check_model
+from tl_jacobian.host.facts import ModelFacts, check_model, check_weights
 from tl_jacobian.host.fingerprint import weight_processing, weights_checksum
 from tl_jacobian.host.hooks import ActiveHooks
 from tl_jacobian.host.layout import Layout, own_pass
 from tl_jacobian.host.state import OrdinaryTensors, exclusive, frozen, model_lock
 from tl_jacobian.host.taps import Edit, Tap, attached, replaced, switched
 from tl_jacobian.host.versions import host_class, host_version
+
+if TYPE_CHECKING:  # Each host lacks the other's class, so a checker cannot be given either.
+    Model: TypeAlias = Any
+else:
+    Model = nn.Module
+"""A TransformerBridge or a HookedTransformer."""
 
 
 class StopPass(Exception):
@@ -32,10 +39,13 @@ class Host(ModelFacts):
 
     budget = memory.budget
     batch_tokens = memory.batch_tokens
+    graph_tokens = memory.graph_tokens
+    matrices_at_once = memory.matrices_at_once
     token_bytes = property(memory.token_bytes)
 
     def __init__(self, model: Any) -> None:
         check_model(model)
+        check_weights(model)
         with model_lock(model):
             super().__init__(model)
             self.hooks = ActiveHooks(self.modules)
@@ -54,8 +64,9 @@ class Host(ModelFacts):
 
     @contextmanager
     def measuring(self, *, grad: bool = False) -> Iterator[None]:
-        """Turn off dropout and autocast, and freeze the weights unless `grad`. All is restored on exit."""
-        with self.mode(training=False), torch.set_grad_enabled(grad), frozen([] if grad else self.model.parameters()):
+        """Turn off dropout, autocast and TF32, and freeze the weights unless `grad`. All is restored on exit."""
+        weights = [] if grad else self.model.parameters()
+        with self.mode(training=False), full_precision(), torch.set_grad_enabled(grad), frozen(weights):
             yield
 
     @contextmanager
@@ -146,7 +157,7 @@ class Host(ModelFacts):
         if self.has_named_stream:
             return self.d_model
         with self.hooks.muted():
-            return self.read(torch.zeros(1, 1, dtype=torch.long), {0: Tap(self.stream(0))})[0].numel()
+            return self.read(torch.zeros(1, 1, dtype=torch.long, device="cpu"), {0: Tap(self.stream(0))})[0].numel()
 
     @cached_property
     def d_vocab_out(self) -> int:
@@ -172,7 +183,7 @@ class Host(ModelFacts):
     @cached_property
     def _fused_gelus(self) -> list[tuple[Any, str, Any]]:
         """Both hosts spell GPT-2's GELU as eight operations, a tenth of the pass. Torch has it as one."""
-        fused, x = partial(nn.functional.gelu, approximate="tanh"), torch.linspace(-6, 6, 49)[None, None]
+        fused, x = partial(nn.functional.gelu, approximate="tanh"), torch.linspace(-6, 6, 49, device="cpu")[None, None]
         name = "forward" if self.is_bridge else "act_fn"
         likely = [
             module

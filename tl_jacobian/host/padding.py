@@ -29,14 +29,14 @@ def unpadded(tokenizer: Any, tokens: Int[Tensor, "batch pos"], noun: str) -> Boo
                     'token. Pass the strings, or {"input_ids": tokens, "attention_mask": mask}. '
                     "If every token is real, pass tokens.tolist()."
                 )
-    columns = torch.arange(tokens.shape[1])
+    columns = torch.arange(tokens.shape[1], device="cpu")
     return (columns >= left[:, None]) & (columns < tokens.shape[1] - right[:, None])
 
 
 def pad_runs(tokenizer: Any, tokens: Int[Tensor, "batch pos"]) -> tuple[Int[Tensor, " batch"], Int[Tensor, " batch"]]:
     """How many tokens at the left and at the right of each row could be padding."""
     if tokenizer is None or tokenizer.pad_token_id is None or tokens.shape[1] < 2:
-        none = torch.zeros(len(tokens), dtype=torch.long)
+        none = torch.zeros(len(tokens), dtype=torch.long, device="cpu")
         return none, none
     is_pad = (tokens == tokenizer.pad_token_id).cpu()
     left, right = is_pad.cumprod(1).sum(1), is_pad.flip(1).cumprod(1).sum(1)

@@ -126,7 +126,7 @@ def _unpack_encoding(host: TextModel, encoding: Any, noun: str) -> Unpacked:
     rows, masks = (_nested(encoding[key], noun) for key in ("input_ids", "attention_mask"))
     if [len(row) for row in rows] != [len(mask) for mask in masks] or not set(itertools.chain(*masks)) <= {0, 1}:
         raise ValueError("attention_mask must have the shape of input_ids, with 1 for a real token and 0 for padding.")
-    real = torch.tensor(masks).bool() if len({len(mask) for mask in masks}) == 1 else None
+    real = torch.tensor(masks, device="cpu").bool() if len({len(mask) for mask in masks}) == 1 else None
     return Unpacked([list(itertools.compress(row, mask)) for row, mask in zip(rows, masks)], real)
 
 

@@ -10,6 +10,7 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
+from tl_jacobian.core.devices import converted, widened
 from tl_jacobian.core.fallback import Failed, agree, attempt
 from tl_jacobian.host.identity import short_prompt
 from tl_jacobian.host.model import Host
@@ -64,7 +65,7 @@ class Readout:
                 return None
             seen[event] = x.clone()
             if event == "states":  # Large states show a cap or a clip that ordinary ones would not reach.
-                seen["stretched"] = x * torch.linspace(1, 8, x.shape[-2]).to(x)[:, None]
+                seen["stretched"] = x * torch.linspace(1, 8, x.shape[-2], device="cpu").to(x)[:, None]
             return seen.get("stretched")
 
         edits: list[tuple[Tap, Edit]] = [(Tap(module), partial(note, "hook")) for module in host.hooks.by_module()]
@@ -109,7 +110,7 @@ class Readout:
 
         def call(streams: Tensor) -> Tensor:
             put = (Tap(host.stream(host.n_layers)), lambda _: streams.transpose(0, 1).clone())
-            tokens = torch.zeros(streams.shape[1], 1, dtype=torch.long)
+            tokens = torch.zeros(streams.shape[1], 1, dtype=torch.long, device="cpu")
             return host.read(tokens, {0: self.tap}, [put])[0].transpose(0, 1)
 
         with host.hooks.muted(), attempt():
@@ -123,8 +124,12 @@ class Readout:
         norm = self.norm
         return stream if norm is None else norm.output(norm.linearise(stream.to(norm.gain))[1])
 
+    def beside_weights(self, x: Tensor) -> Tensor:
+        """x on the unembedding's device, in the dtype that it is worked in."""
+        return converted(x, self.bias.device, self.bias.dtype)
+
     def logits(self, states: Float[Tensor, "... d_model"]) -> Float[Tensor, "... vocab"]:
-        logits = torch.nn.functional.linear(states.to(self.bias), self.wide_weight, self.bias)
+        logits = torch.nn.functional.linear(self.beside_weights(states), self.wide_weight, self.bias)
         if self.scale != 1:
             logits *= self.scale
         return self.softcap * logits.div_(self.softcap).tanh_() if self.softcap else logits
@@ -140,8 +145,8 @@ class Readout:
 
     def centred_gram(self) -> Float[Tensor, "d_model+1 d_model+1"]:
         """Σ rowᵀ·row over the whole vocabulary, in float64."""
-        gram = self.bias.new_zeros(2 * [self.weight.shape[1] + 1], dtype=torch.float64)
-        for block in map(Tensor.double, self.centred_blocks()):
+        gram = widened(self.bias.new_zeros(2 * [self.weight.shape[1] + 1]))
+        for block in map(widened, self.centred_blocks()):
             gram.addmm_(block.T, block)
         return gram
 

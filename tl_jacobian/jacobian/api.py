@@ -2,13 +2,11 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import torch
 
 from tl_jacobian.core.checks import check_int
 from tl_jacobian.core.storage import PathLike
-from tl_jacobian.host.model import Host
+from tl_jacobian.host.model import Host, Model
 from tl_jacobian.host.prompts import Position, Prompts, read_prompts
 from tl_jacobian.jacobian.cumulative import CumulativeJacobian
 from tl_jacobian.jacobian.groups import Groups, deal
@@ -23,7 +21,7 @@ KEPT_BYTES = 2**29
 
 
 def layer_jacobians(
-    model: Any,
+    model: Model,
     prompts: Prompts,
     *,
     position: Position = -1,
@@ -76,7 +74,7 @@ def layer_jacobians(
     with host.measuring():
         job = Job(host, request, tokens, memory)
         sums, provenance = job.add_up(group_of, checkpoint, distributed, progress)
-    totals, sizes = sums.result(), torch.tensor(group_of).bincount()
+    totals, sizes = sums.result(), torch.tensor(group_of, device="cpu").bincount()
     mean = (totals[0] if groups is None else totals.sum(0)).div_(len(tokens))
     dealt = None if groups is None else Groups(totals.div_(sizes[:, None, None, None]), sizes)
     return JacobianStack(
@@ -85,7 +83,7 @@ def layer_jacobians(
 
 
 def cumulative_jacobian(
-    model: Any,
+    model: Model,
     prompts: Prompts,
     *,
     start: int = 0,
@@ -117,6 +115,10 @@ def cumulative_jacobian(
 
     Returns:
         A `CumulativeJacobian`.
+
+    Example:
+        >>> funnel = tj.cumulative_jacobian(model, prompts, start=2)
+        >>> rank, channel = funnel.effective_rank(), funnel.input_subspace(3)
     """
     host = Host(model)
     request = Request(host.layer_range(start, stop), True, position, source, to, "full", read_freeze(freeze), method)
@@ -143,7 +145,7 @@ def cumulative_jacobian(
 
 
 def prompt_jacobians(
-    model: Any,
+    model: Model,
     prompts: Prompts,
     *,
     start: int = 0,
@@ -173,7 +175,8 @@ def prompt_jacobians(
         A `PromptJacobians`.
 
     Example:
-        >>> J = tj.prompt_jacobians(model, prompts, start=6, source="all", to="logits")
+        >>> J = tj.prompt_jacobians(model, prompts, start=2, source="all", to="logits")
+        >>> steering_vector = model.W_E[model.to_single_token(" happy")]
         >>> logit_changes = J @ steering_vector  # [prompt, vocab]
     """
     host = Host(model)

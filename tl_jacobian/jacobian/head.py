@@ -9,6 +9,7 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
+from tl_jacobian.core.devices import widened
 from tl_jacobian.host.model import Host
 from tl_jacobian.host.readout import Readout, gram_root
 from tl_jacobian.jacobian.operator import Operator, Rows, Vectors
@@ -26,18 +27,19 @@ class Head:
         self.d_out = self.readout.trial.logits.shape[-1]
 
     def operators(self, stream: Float[Tensor, "prompt d_model"]) -> tuple[FinalNorm, Unembedding]:
-        stream, norm = stream.to(self.readout.bias), self.readout.norm
-        states = self.readout.normalise(stream)
+        stream, norm = self.readout.beside_weights(stream), self.readout.norm
+        states = self.readout.beside_weights(self.readout.normalise(stream))
         if norm is None:
             return FinalNorm(torch.ones_like(stream), None, False), Unembedding(self, states)
-        inverse_rms, unit = norm.linearise(stream)
+        inverse_rms, unit = norm.linearise(stream.to(norm.gain))
         return FinalNorm(inverse_rms * norm.gain, None if self._frozen_norm else unit, norm.centres), Unembedding(
             self, states
         )
 
     def expand(self, matrix: Float[Tensor, "d_model d_in"]) -> Float[Tensor, "vocab d_in"]:
         """The centred unembedding times `matrix`."""
-        return torch.cat([rows[:, :-1].to(matrix) @ matrix for rows in self.readout.centred_blocks()])
+        beside = widened(matrix, self.readout.bias.device)
+        return torch.cat([(widened(rows[:, :-1]) @ beside).to(matrix) for rows in self.readout.centred_blocks()])
 
     @cached_property
     def root(self) -> Float[Tensor, "d_model d_model"]:
@@ -112,9 +114,9 @@ class Unembedding(Operator):
             return self.head.root[None]
         weight, slopes = self.head.readout.wide_weight, self._slopes()
         mean = slopes @ weight / len(weight)
-        gram = weight.new_zeros(len(self), self.width, self.width, dtype=torch.float64)
+        gram = widened(weight.new_zeros(len(self), self.width, self.width))
         for rows, some in zip(weight.split(TOKENS_AT_ONCE), slopes.split(TOKENS_AT_ONCE, 1)):
-            block = (some[..., None] * rows - mean[:, None]).double()
+            block = widened(some[..., None] * rows - mean[:, None])
             gram.baddbmm_(block.mT, block)
         return gram_root(gram)
 

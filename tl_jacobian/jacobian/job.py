@@ -13,6 +13,7 @@ from tl_jacobian.core.checks import check_fits
 from tl_jacobian.core.provenance import Provenance
 from tl_jacobian.core.runs import Run
 from tl_jacobian.core.storage import PathLike
+from tl_jacobian.host.batching import longest_first
 from tl_jacobian.host.identity import identified
 from tl_jacobian.host.model import Host
 from tl_jacobian.host.prompts import Tokens
@@ -31,13 +32,14 @@ class Job:
 
     def __init__(self, host: Host, request: Request, prompts: Sequence[Tokens], memory: float | None) -> None:
         self.host, self.request, self.prompts = host, request, prompts
-        self.budget = host.budget(memory)
+        self._memory, self.budget = memory, host.budget(memory)
         self.positions, self.sources = request.locate(prompts)
         if request.to == "logits" and request.layers.stop != host.n_layers:
             raise ValueError('to="logits" runs through the last block, so drop stop=.')
         self.head = Head(host, frozen_norm="norms" in request.freeze) if request.to == "logits" else None
         self.d_in = host.stream_width
         self.d_out = self.head.d_out if self.head else self.d_in
+        self.matrices_at_once = host.matrices_at_once(memory, self.d_in**2)
         self.supplier: Sweep | Across
         if self.sources is None and (self.head is None or self.head.has_formula):
             self.supplier = Sweep(Lineariser(host, request, memory), prompts, self.positions, self.head)
@@ -47,7 +49,7 @@ class Job:
         self.provenance = self.identify()
 
     def longest_first(self, rows: Sequence[int]) -> list[int]:
-        return sorted(rows, key=lambda row: -len(self.supplier.prompts[row]))
+        return longest_first(self.supplier.prompts, rows)
 
     def new_sums(self, n_groups: int = 1) -> Sums:
         """A linear unembedding is applied once, to the mean, and so is left out of the sums."""
@@ -55,7 +57,7 @@ class Job:
         if self.head:
             check_fits(f"a Jacobian of {self.d_out:,} logits", 16 * self.d_out * self.d_in, "Use prompt_jacobians.")
         shape = (self.d_in if is_linear else self.d_out, self.d_in)
-        return Sums(self.request, shape, self.host.work_dtype, self.budget, n_groups, unembed=not is_linear)
+        return Sums(self.host, self.request, shape, self._memory, n_groups, unembed=not is_linear)
 
     def add_up(
         self, group_of: Sequence[int], checkpoint: PathLike | None, distributed: bool, progress: bool

@@ -5,17 +5,17 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import reduce
 
 import torch
 from jaxtyping import Float
 from torch import Tensor
 
+from tl_jacobian.core.devices import converted, widened
+
 Vectors = Float[Tensor, "prompt vector width"]
 Matrices = Float[Tensor, "prompt d_out d_in"]
 Rows = slice | list[int]
-
-# Bytes for the matrices of the prompts that are multiplied out together. More only costs page faults.
-DENSE_BYTES = 2**28
 
 
 class Operator(ABC):
@@ -43,30 +43,31 @@ class Operator(ABC):
     def push(self, v: Vectors) -> Vectors:
         """J @ v."""
         matrices = Operator.dense(self)
-        return v.to(matrices) @ matrices.mT
+        return converted(v, matrices.device, matrices.dtype) @ matrices.mT
 
     def dense(self) -> Matrices:
-        return self.pull(torch.eye(self.d_out).expand(len(self), -1, -1))
+        return self.pull(torch.eye(self.d_out, device="cpu").expand(len(self), -1, -1))
 
     def after(self, later: Matrices) -> Matrices:
         """later @ J."""
-        return self.pull(later).to(later.dtype)
+        return converted(self.pull(later), later.device, later.dtype)
 
     def sum(self) -> Float[Tensor, "d_out d_in"]:
         """The sum over prompts."""
-        total = torch.zeros(self.d_out, self.width, dtype=torch.float64)
-        for rows in self.dense_parts():
-            total += self.select(rows).dense().sum(0).cpu()
-        return total
+        return self.sum_in_parts(1)
+
+    def sum_in_parts(self, at_once: int) -> Float[Tensor, "d_out d_in"]:
+        """The sum over prompts in float64, from the matrices of so many prompts at a time."""
+        return reduce(Tensor.add_, (widened(self.select(rows).dense().sum(0)) for rows in self.dense_parts(at_once)))
 
     def select(self, rows: Rows) -> Operator:
         """The operator of some of the prompts."""
-        chosen = torch.arange(len(self))[rows].tolist()
+        chosen = torch.arange(len(self), device="cpu")[rows].tolist()
         return self if chosen == list(range(len(self))) else Selected(self, chosen)
 
-    def dense_parts(self) -> list[slice]:
-        """The prompts, in parts that are small enough to multiply out."""
-        step = max(1, DENSE_BYTES // (128 * self.d_out * self.width)) if self.selects_cheaply else len(self)
+    def dense_parts(self, at_once: int) -> list[slice]:
+        """The prompts, in parts of at most `at_once` if that makes them cheaper to multiply out."""
+        step = at_once if self.selects_cheaply else len(self)
         return [slice(start, start + step) for start in range(0, len(self), step)]
 
 
@@ -139,7 +140,7 @@ class Chain(Operator):
         *earlier, last = self.blocks
         if earlier and last.d_out != last.width:  # The vocabulary's many rows are made last.
             return last.push(Chain(earlier).dense().mT).mT
-        product = last.dense().double()
+        product = widened(last.dense())
         for block in reversed(earlier):
             product = block.after(product)
         return product
@@ -168,5 +169,5 @@ class Gathered(Operator):
         return self._gather(lambda part, rows: part.push(v[rows]))
 
     def _gather(self, product: Callable[[Operator, list[int]], Vectors]) -> Vectors:
-        order = torch.tensor([row for rows, _ in self.parts for row in rows]).argsort()
+        order = torch.tensor([row for rows, _ in self.parts for row in rows], device="cpu").argsort()
         return torch.cat([product(part, rows) for rows, part in self.parts])[order]

@@ -16,6 +16,7 @@ from torch import Tensor
 
 from tl_jacobian.core import plotting
 from tl_jacobian.core.checks import check_fits
+from tl_jacobian.core.devices import precise_device, widened
 from tl_jacobian.core.fallback import check_vectors
 from tl_jacobian.core.result import Table
 from tl_jacobian.core.runs import progress_bar
@@ -50,19 +51,29 @@ class RankAttribution(Table, tag="RankAttribution"):
 
     rank: float
 
-    def plot(self, ax: Axes | None = None) -> Axes:
-        """A map of `change`, by layer and by head, with the whole attention and the MLP on the right."""
+    _reading = (
+        "Each cell is the change in effective rank when that part is held constant. Red parts narrow the channel, and "
+        "blue ones widen it. The changes do not add up."
+    )
+
+    def plot(self, ax: Axes | None = None, *, label: str = "", **style: Any) -> Axes:
+        """A map of `change`, by layer and by head, with the whole attention and the MLP on the right.
+
+        It draws on `ax` or a new figure, and returns the axes. `label` starts the title, and `style` goes to `imshow`.
+        """
         from matplotlib.colors import SymLogNorm
 
         table = self.table.assign(column=self.table["part"].str.replace(r"^L\d+H", "", regex=True))
         names = sorted(table["column"].unique(), key=lambda name: name.zfill(4) if name.isdigit() else name)
         grid = table.pivot(index="layer", columns="column", values="change")[names]
-        title = f"{self.provenance.model}, {self.provenance.n_prompts} prompts: effective rank {self.rank:.1f}"
-        ax = plotting.axes(ax, "head, or whole part" if names[0].isdigit() else "part", "layer", title)
+        title = f"{label or 'What each part does to the rank'} (effective rank {self.rank:.1f})"
+        x = "head, or whole part" if names[0].isdigit() else "part"
+        ax = plotting.axes(ax, x, "layer", title, subject=self._subject())
         # Whole parts dwarf single heads, so beyond the typical change the colours are logarithmic.
         sizes = table["change"].abs()
         scale = SymLogNorm(max(sizes.median(), 1e-3), vmin=-max(sizes.max(), 1e-3), vmax=max(sizes.max(), 1e-3))
-        image = ax.imshow(grid, cmap=plotting.DIVERGING, norm=scale, aspect="auto")
+        own_scale = {} if {"vmin", "vmax"} & style.keys() else {"norm": scale}
+        image = ax.imshow(grid, **{"cmap": plotting.DIVERGING, "aspect": "auto", **own_scale, **style})
         ax.set_xticks(range(len(names)), [name.replace("attention", "attn") for name in names], fontsize=8)
         ax.set_yticks(range(len(grid)), grid.index, fontsize=8)
         if names[0].isdigit():
@@ -71,11 +82,14 @@ class RankAttribution(Table, tag="RankAttribution"):
         bar.minorticks_off()
         return ax
 
-    def __repr__(self) -> str:
+    def _preview(self) -> pd.DataFrame:
+        return self.table.sort_values("change", ascending=False)
+
+    def _answer(self) -> str:
         top = self.table.iloc[int(self.table["change"].abs().to_numpy().argmax())]
         return (
-            f"RankAttribution({self.provenance.model}, effective rank {self.rank:.1f}; the largest change is "
-            f"{top['change']:+.1f}, with {top['part']} of block {top['layer']} held constant)"
+            f"effective rank {self.rank:.1f}; the largest change is "
+            f"{top['change']:+.1f}, with {top['part']} of block {top['layer']} held constant"
         )
 
 
@@ -102,6 +116,10 @@ def attribute_rank(
 
     Returns:
         A `RankAttribution`, with a row for each part.
+
+    Example:
+        >>> parts = tj.attribute_rank(model, prompts, heads=True)
+        >>> narrowest = parts.to_frame().nlargest(5, "change")
     """
     host = Host(model)
     request = Request(host.layer_range(start, stop), position=position, method=method)
@@ -110,19 +128,19 @@ def attribute_rank(
         job = Job(host, request, tokens, memory)
         sums, closed = _measure(job, progress)
         check_not_carried(sums.tally.carried, request.layers)
-        means = sums.result()[0].double() / len(tokens)
-        later = [torch.eye(job.d_in, dtype=torch.float64)]  # For each block, the product of those after it.
+        means, device = sums.result()[0].double() / len(tokens), precise_device(host.device)
+        earlier, rows = torch.eye(job.d_in, dtype=torch.float64, device=device), []
+        later = [earlier.cpu()]  # For each block, the product of those after it.
         for matrix in means.flip(0)[:-1]:
-            later.insert(0, rescaled(later[0] @ matrix))
-        earlier, rows = later[-1], []
+            later.insert(0, rescaled(later[0].to(device) @ matrix.to(device)).cpu())
         with progress_bar(len(means), "Parts", "layer", progress) as bar:
-            for layer, mean, after in zip(request.layers, means, later):
+            for layer, mean, after in zip(request.layers, means, (product.to(device) for product in later)):
                 forms = closed.pop(layer, None)
                 parts = _by_closed_form(forms, layer, mean, heads) if forms else _by_hooks(job, layer, heads, memory)
                 while some := list(islice(parts, PARTS_AT_ONCE)):
-                    ranks = _ranks([after @ matrix.cpu().double() @ earlier for _, matrix in some])
+                    ranks = _ranks([after @ widened(matrix, device) @ earlier for _, matrix in some])
                     rows += [(layer, name, rank) for (name, _), rank in zip(some, ranks)]
-                earlier = rescaled(mean @ earlier)
+                earlier = rescaled(mean.to(device) @ earlier)
                 bar.update()
     if not any(name.startswith("L") or not heads for _, name, _ in rows):
         missing = "attention heads at hook_z" if heads else "hook_attn_out or hook_mlp_out"

@@ -13,6 +13,8 @@ from jaxtyping import Float
 from torch import Tensor
 
 from tl_jacobian.core.checks import check_fits, real_tensor
+from tl_jacobian.core.devices import converted
+from tl_jacobian.core.display import Shown
 from tl_jacobian.core.provenance import Provenance
 from tl_jacobian.core.runs import progress_bar
 from tl_jacobian.host.fingerprint import WeightWatch
@@ -74,7 +76,7 @@ class Store:
             progress_bar(len(set(rows)), description, "prompt", self.progress) as bar,
         ):
             for batch in chain(kept, self.job.supplier.linearise(others)):
-                for part in batch.split():
+                for part in batch.split(self.job.matrices_at_once):
                     use(part)
                     bar.update(len(part.batch.numbers))
 
@@ -112,7 +114,7 @@ class Store:
         return job.host.hooks.are_unchanged() and job.identify().behaviour == before.behaviour
 
 
-class PromptJacobians:
+class PromptJacobians(Shown):
     """A Jacobian for each prompt, which acts as a `[prompt, d_out, d_in]` tensor would under `@` and indexing.
 
     `J @ v` carries a nudge forward, and `u @ J` is the gradient of u · output. Both take vectors or matrices of any
@@ -125,13 +127,16 @@ class PromptJacobians:
     def __init__(self, store: Store, rows: Sequence[int], *, has_prompt_axis: bool = True) -> None:
         self._store, self._job, self._rows, self._has_prompt_axis = store, store.job, list(rows), has_prompt_axis
 
+    _reading = "Each prompt has a Jacobian of its own, which is known by its products with vectors."
+
     @property
     def shape(self) -> torch.Size:
+        """`[prompt, d_out, d_in]`, or `[d_out, d_in]` for one prompt that was picked by a number."""
         return torch.Size([*[len(self._rows)] * self._has_prompt_axis, self._job.d_out, self._job.d_in])
 
     @property
     def provenance(self) -> Provenance:
-        """Its routes are those of the prompts that are kept."""
+        """The model, hooks and options behind these Jacobians. Its routes are those of the prompts that are kept."""
         provenance = dataclasses.replace(self._job.provenance, n_prompts=len(self._rows))
         return self._store.tally.routed(provenance, self._job.supplier.reasons)
 
@@ -142,7 +147,7 @@ class PromptJacobians:
         """One prompt's `[d_out, d_in]` Jacobian, or those of several prompts."""
         if not self._has_prompt_axis or isinstance(index, tuple):
             raise TypeError("only the prompt axis can be indexed. Use dense() for entries.")
-        rows = torch.tensor(self._rows)[index]
+        rows = torch.tensor(self._rows, device="cpu")[index.cpu() if isinstance(index, Tensor) else index]
         if not rows.numel() or rows.ndim > 1:
             raise ValueError(f"the index must pick one prompt or a list of them, but got {index!r}.")
         return PromptJacobians(self._store, rows.flatten().tolist(), has_prompt_axis=bool(rows.ndim))
@@ -159,18 +164,18 @@ class PromptJacobians:
 
     @torch.inference_mode(False)
     def dense(self) -> Float[Tensor, "*prompt d_out d_in"]:
-        """The matrices. It raises before any work if they cannot fit in memory."""
+        """The matrices themselves, on the CPU. It raises before any work if they cannot fit in memory."""
         job, distinct = self._job, _places(self._rows)
         check_fits(
             f"{len(self._rows):,} Jacobians of {job.d_out:,} x {job.d_in:,}",
             (len(self._rows) + 4) * job.d_out * job.d_in * job.host.work_dtype.itemsize,
             "Index fewer prompts, or use @, mean() or ranks().",
         )
-        result = torch.empty(len(self._rows), job.d_out, job.d_in, dtype=job.host.work_dtype)
+        result = torch.empty(len(self._rows), job.d_out, job.d_in, dtype=job.host.work_dtype, device="cpu")
 
         def keep(batch: Linearised) -> None:
             for number, matrix in zip(batch.batch.numbers, batch.end_to_end().dense()):
-                result[distinct[number]] = matrix.to(result)
+                result[distinct[number]] = converted(matrix, "cpu", result.dtype)
 
         self._store.for_each(self._rows, "Matrices", keep)
         return result.view(self.shape)
@@ -212,9 +217,9 @@ class PromptJacobians:
             )
             raise ValueError(f"Jacobians of shape {tuple(self.shape)} take {wanted} on this side.")
         *lead, _, n_vectors, _ = vectors.shape
-        flat = vectors.movedim(-3, 0).flatten(1, -2).cpu().expand(count, -1, -1)
+        flat = vectors.movedim(-3, 0).flatten(1, -2).cpu().to(job.host.work_dtype).expand(count, -1, -1)
         check_fits("the product", 3 * count * flat.shape[1] * d_found * 8, "Pass fewer vectors or prompts.")
-        result = torch.empty(count, flat.shape[1], d_found, dtype=job.host.work_dtype)
+        result = torch.empty(count, flat.shape[1], d_found, dtype=job.host.work_dtype, device="cpu")
         places = _places(self._rows)
         while places:  # A prompt that was indexed twice takes two rounds.
             place = {number: rows.pop() for number, rows in places.items()}
@@ -227,11 +232,11 @@ class PromptJacobians:
         result = result.unflatten(1, (*lead, n_vectors)).movedim(0, -3)
         return result if self._has_prompt_axis else result[..., 0, :, :]
 
-    def __repr__(self) -> str:
-        origin, layers = self.provenance, self._job.request.layers
+    def _answer(self) -> str:
+        layers = self._job.request.layers
         return (
-            f"PromptJacobians({origin.model}, {' x '.join(map(str, self.shape))}, blocks {layers[0]} to {layers[-1]}"
-            f"{describe_options(origin)})"
+            f"{' x '.join(map(str, self.shape))}, blocks {layers[0]} to {layers[-1]}"
+            f"{describe_options(self.provenance)}; call ranks() or mean(), or multiply with @"
         )
 
 

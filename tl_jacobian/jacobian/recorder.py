@@ -41,7 +41,7 @@ class JacobianRecorder:
         with host.measuring():
             self._weights = WeightWatch(host)
             self._lineariser = Lineariser(host, request, memory)
-            self._sums = Sums(request, (host.stream_width,) * 2, host.work_dtype, self._lineariser.budget)
+            self._sums = Sums(host, request, (host.stream_width,) * 2, memory)
             self._provenance = dataclasses.replace(
                 host.provenance(0, **request.options()),
                 behaviour=unhooked_behaviour(host, stream_reader(host, request.layers.stop)),
@@ -111,9 +111,11 @@ class JacobianRecorder:
             tokens = given[:1].clone()
         else:
             return
-        last = torch.tensor([tokens.shape[1] - 1])
+        last = torch.tensor([tokens.shape[1] - 1], device="cpu")
         with host.unhooked():
-            lineariser.own_pass(Batch([self.n_prompts], last, torch.ones(tokens.shape, dtype=torch.bool), tokens))
+            lineariser.own_pass(
+                Batch([self.n_prompts], last, torch.ones(tokens.shape, dtype=torch.bool, device="cpu"), tokens)
+            )
 
     def _locate(self, stream: Stream) -> Batch:
         site = resid_site(self._request.layers.start, self._host.n_layers)
@@ -147,14 +149,20 @@ def record_jacobians(
 ) -> Iterator[JacobianRecorder]:
     """Record layer Jacobians from every forward pass that `model` makes inside the `with` block.
 
-    The passes return what they would have, with dropout and autocast off. Forward hooks run once, as usual, and
+    The passes return what they would have, with dropout, autocast and TF32 off. Forward hooks run once, as usual, and
     backward hooks also run in the checks. A change to the weights raises.
 
-    The options are those of `layer_jacobians`, with one `position` for all prompts.
+    Args:
+        model: a TransformerBridge or HookedTransformer.
+        position: the token of each row, counted from the end if negative. Padding does not count.
+        method, start, stop, memory: as in `layer_jacobians`.
+
+    Returns:
+        A context manager that yields a `JacobianRecorder`. Its `result()` is the `JacobianStack`.
 
     Example:
         >>> with tj.record_jacobians(model) as recorder:
-        ...     logits, cache = model.run_with_cache(tokens)
+        ...     logits, cache = model.run_with_cache(prompts[0])
         >>> stack = recorder.result()
     """
     host = Host(model)

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from tl_jacobian.core.checks import check_fits
 from tl_jacobian.core.provenance import Provenance
+from tl_jacobian.host.model import Host
 from tl_jacobian.jacobian.closed_form.operator import ClosedForm
 from tl_jacobian.jacobian.linearise.linearised import Linearised
 from tl_jacobian.jacobian.operator import Operator
@@ -26,8 +27,8 @@ class Tally:
 
     def __init__(self, request: Request) -> None:
         self._request = request
-        self.counts = torch.zeros(len(request.layers), 3, dtype=torch.long)
-        self.n_prompts = torch.zeros(1, dtype=torch.long)
+        self.counts = torch.zeros(len(request.layers), 3, dtype=torch.long, device="cpu")
+        self.n_prompts = torch.zeros(1, dtype=torch.long, device="cpu")
 
     def update(self, batch: Linearised) -> None:
         whole = self._request.end_to_end and not batch.chains
@@ -36,7 +37,7 @@ class Tally:
             for layer in self._request.layers
         ]
         self.n_prompts += len(batch.batch.numbers)
-        self.counts += len(batch.batch.numbers) * torch.tensor(flags)
+        self.counts += len(batch.batch.numbers) * torch.tensor(flags, device="cpu")
 
     @property
     def chains(self) -> bool:
@@ -50,7 +51,10 @@ class Tally:
         """The provenance, with each block's route and the reason for any fallback."""
         by_autograd, n_prompts = self.counts[:, 0], int(self.n_prompts)
         if not n_prompts:  # Nothing has run yet, so the routes are those of the plan.
-            by_autograd, n_prompts = torch.tensor([int(layer in reasons) for layer in self._request.layers]), 1
+            by_autograd, n_prompts = (
+                torch.tensor([int(layer in reasons) for layer in self._request.layers], device="cpu"),
+                1,
+            )
         usual = "as in another part of the run" if self.chains and not self.carried else "the blocks do not chain"
         routes = {}
         for layer, count in zip(self._request.layers, by_autograd.tolist()):
@@ -72,16 +76,17 @@ class Sums:
 
     def __init__(
         self,
+        host: Host,
         request: Request,
         shape: tuple[int, int],
-        dtype: torch.dtype,
-        budget: int,
+        memory: float | None,
         n_groups: int = 1,
         *,
         unembed: bool = True,
     ) -> None:
-        self._request, self._budget, self._unembed = request, budget, unembed
-        count, dtype = (1, torch.float64) if request.end_to_end else (len(request.layers), dtype)
+        self._request, self._budget, self._unembed = request, host.budget(memory), unembed
+        self._at_once = host.matrices_at_once(memory, shape[0] * shape[1])
+        count, dtype = (1, torch.float64) if request.end_to_end else (len(request.layers), host.work_dtype)
         check_fits(
             f"{n_groups * count} Jacobians of {shape[0]:,} x {shape[1]:,}",
             (n_groups + (n_groups > 1)) * count * shape[0] * shape[1] * dtype.itemsize,
@@ -90,7 +95,7 @@ class Sums:
         )
         self.tally = Tally(request)
         self.state = {
-            "sums": torch.zeros(n_groups, count, *shape, dtype=dtype),
+            "sums": torch.zeros(n_groups, count, *shape, dtype=dtype, device="cpu"),
             "tally": self.tally.counts,
             "prompts": self.tally.n_prompts,
         }
@@ -129,4 +134,5 @@ class Sums:
         return sums
 
     def _add(self, group: int, index: int, operator: Operator) -> None:
-        self.state["sums"][group, index] += operator.sum().cpu()
+        total = operator.sum() if isinstance(operator, ClosedForm) else operator.sum_in_parts(self._at_once)
+        self.state["sums"][group, index] += total.cpu()

@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 import torch
 
@@ -20,6 +20,8 @@ from tl_jacobian.host.taps import Tap
 from tl_jacobian.jacobian.job import stream_reader
 from tl_jacobian.jacobian.lens.fitter import Fitter
 
+JacobianLens: TypeAlias = Any  # The class of TransformerLens, which only some of its versions have.
+
 
 def fit_jacobian_lens(
     model: Any,
@@ -32,7 +34,7 @@ def fit_jacobian_lens(
     checkpoint: PathLike | None = None,
     distributed: bool = False,
     progress: bool = True,
-) -> Any:
+) -> JacobianLens:
     """Fit TransformerLens's `JacobianLens`, with the matrices that `JacobianLens.fit` gives, but faster.
 
     Layer ℓ's matrix is ∂(the last block's output at t) / ∂(block ℓ's output at s), summed over tokens t, and averaged
@@ -52,7 +54,7 @@ def fit_jacobian_lens(
         The host's `JacobianLens`. Its `metadata["routes"]` says how each block was computed.
 
     Example:
-        >>> lens = tj.fit_jacobian_lens(model, prompts, source_layers=[6, 9], checkpoint="lens.checkpoint")
+        >>> lens = tj.fit_jacobian_lens(model, prompts, source_layers=[1, 2], skip_first_positions=2)
         >>> readout = lens.readout(model, "The Eiffel Tower is in")
     """
     lens_class, host = jacobian_lens_class(), Host(model)
@@ -75,13 +77,16 @@ def fit_jacobian_lens(
         first = Tap(host.block_output(sources[0]))
         provenance = identified(host, provenance, stream_reader(host, host.n_layers), tokens, derivative_by=first)
         fitter = Fitter(host, sources, skip, memory)
-        total, closed = torch.zeros(shape, dtype=torch.float64), torch.zeros(host.n_layers, dtype=torch.long)
+        total, closed = (
+            torch.zeros(shape, dtype=torch.float64, device="cpu"),
+            torch.zeros(host.n_layers, dtype=torch.long, device="cpu"),
+        )
 
         def work(numbers: Sequence[int], tick: Callable[[int], Any]) -> Iterator[int]:
             for number in numbers:
                 lenses, layers = fitter.fit(tokens[number], number)
                 for own, lens in zip(total, lenses):
-                    own += lens
+                    own += lens.cpu()
                 closed[layers] += 1
                 tick(1)
                 yield 1

@@ -55,34 +55,38 @@ class Across:
         stop = None if self._to_own_logits else request.layers.stop
         self._batcher = Batcher(host, prompts, stop=stop, needed=[position + 1 for position in positions])
         self.prompts = self._batcher.prompts
-        self._forward_mode: bool | None = None if all(hook.description for hook in host.hooks.all) else False
+        self._tries_forward_mode = all(hook.description for hook in host.hooks.all)
+        self._forward_mode_is_checked = False
 
     def graph_bytes(self, order: Sequence[int]) -> int:
         return sum(len(self.prompts[row]) for row in order) * self._token_bytes
 
     def linearise(self, order: Sequence[int], *, for_matrices: bool = True) -> Iterator[Linearised]:
-        """A graph for each batch. One that will be pulled d times gains nothing from being large."""
-        for batch in self._batches(order, 2**14 // self._host.d_model if for_matrices else 512, self._token_bytes):
-            yield self._linearise(batch)
+        """A graph for each batch of these prompts, which must come longest first."""
+        if not order:
+            return
+        host, shortest = self._host, len(self.prompts[order[-1]])
+        matrix_size = host.stream_width * (host.d_vocab_out if self._to_own_logits else host.stream_width)
+        extra_bytes = self._token_bytes + self._logit_bytes
+        size = host.graph_tokens(self._memory, extra_bytes, for_matrices * matrix_size, shortest)
+        yield from map(self._linearise, self._batches(order, size))
 
     def push(
         self, order: Sequence[int], vectors: Callable[[list[int]], Vectors]
     ) -> Iterator[tuple[list[int], Vectors]]:
         """J @ v for each batch. One vector goes in forward mode, once the first prompt has shown that to be right."""
         rest = list(order)
-        for limit in (1, 1024) if self._forward_mode is None else (1024,):
-            if self._forward_mode is False or vectors(rest[:1]).shape[1] > 1:
-                break
-            for batch in self._batches(rest[:1] if limit == 1 else list(rest), limit, 0):
-                with attempt(lambda _: setattr(self, "_forward_mode", False)):
-                    pushed = self._push_forward(batch, vectors(batch.numbers))
-                    self._forward_mode = True
-                if not self._forward_mode:
-                    break
+        size = self._host.batch_tokens(self._memory, self._logit_bytes)
+        size = min(size, 1024) if self._host.device.type == "cpu" else size  # Tangents double every buffer.
+        while rest and self._tries_forward_mode and vectors(rest[:1]).shape[1] == 1:
+            batch = next(self._batches(rest[:size], size if self._forward_mode_is_checked else 1))
+            pushed = None
+            with attempt():
+                pushed = self._push_forward(batch, vectors(batch.numbers))
+            self._tries_forward_mode = self._forward_mode_is_checked = pushed is not None
+            if pushed is not None:
                 rest = rest[len(batch.numbers) :]
                 yield batch.numbers, pushed
-            if not rest:
-                return
         for part in self.linearise(rest, for_matrices=False):
             yield part.batch.numbers, part.end_to_end().push(vectors(part.batch.numbers))
 
@@ -90,21 +94,26 @@ class Across:
     def _token_bytes(self) -> int:
         return len(self._request.layers) * self._host.token_bytes
 
-    def _batches(self, order: Sequence[int], limit: int, extra_bytes: int) -> Iterator[Batch]:
-        size = self._host.batch_tokens(self._memory, extra_bytes + 16 * self._host.d_vocab_out * self._to_own_logits)
-        size = min(size, max(1, limit)) if self._host.device.type == "cpu" or limit < 512 else size
+    @property
+    def _logit_bytes(self) -> int:
+        return 16 * self._host.d_vocab_out if self._to_own_logits else 0
+
+    def _batches(self, order: Sequence[int], size: int) -> Iterator[Batch]:
         for rows, tokens in self._batcher.batches(size, order=order):
-            indices = torch.tensor([self._positions[row] for row in rows])
+            indices = torch.tensor([self._positions[row] for row in rows], device="cpu")
             yield Batch(rows, indices, real_tokens(self.prompts, rows), tokens)
 
     def _nudged(self, batch: Batch) -> Bool[Tensor, "prompt pos"]:
         if isinstance(self._sources, str):
             return batch.real
-        return torch.arange(batch.real.shape[1]) == torch.tensor([self._sources[row] for row in batch.numbers])[:, None]
+        return (
+            torch.arange(batch.real.shape[1], device="cpu")
+            == torch.tensor([self._sources[row] for row in batch.numbers], device="cpu")[:, None]
+        )
 
     def _run(self, batch: Batch, edits: Sequence[tuple[Tap, Edit]]) -> Float[Tensor, "prompt 1 width"]:
         """The token's final stream, or its centred logits if the head has no formula."""
-        host, rows = self._host, torch.arange(len(batch.numbers))
+        host, rows = self._host, torch.arange(len(batch.numbers), device="cpu")
         assert batch.tokens is not None
         with self._freezer.frozen():
             if self._to_own_logits:
@@ -152,7 +161,7 @@ class Across:
             return [self._run(batch, [(Tap(host.stream(self._request.layers.start)), nudge)])]
 
         like = torch.zeros((), dtype=host.work_dtype, device=host.device)
-        found = by_forward_mode(function, like, None if self._forward_mode else pass_tolerance(host.dtype))
+        found = by_forward_mode(function, like, None if self._forward_mode_is_checked else pass_tolerance(host.dtype))
         (value,), (slope,) = found.values, found.slopes
         assert slope is not None
         slope = slope.to(host.work_dtype) * sizes.to(slope.device, host.work_dtype)

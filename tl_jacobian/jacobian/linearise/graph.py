@@ -130,7 +130,7 @@ class Graph(Operator):
 
     def looks_ahead(self, real: Bool[Tensor, "prompt pos"]) -> bool:
         """Whether a change can flow to an earlier position, across the token. Then one-token Jacobians do not chain."""
-        offsets = torch.arange(real.shape[1]) - self.indices[:, None]
+        offsets = torch.arange(real.shape[1], device="cpu") - self.indices[:, None]
         outputs = torch.stack([real & (offsets < 0), offsets == 0]).to(self.output.device)
         later = torch.stack([offsets >= 0, offsets > 0]).to(self.output.device)
         cotangents = check_vectors(*self.output.shape, like=self.output).flatten(2) * outputs[..., None]
@@ -139,14 +139,14 @@ class Graph(Operator):
 
     def _identity(self) -> Vectors:
         """Of the smaller side."""
-        return torch.eye(min(self.width, self.d_out)).expand(len(self), -1, -1)
+        return torch.eye(min(self.width, self.d_out), device=self.output.device).expand(len(self), -1, -1)
 
     def _pull(self, u: Vectors, inputs: list[GradientEdge]) -> list[Vectors]:
         results, (u, sizes) = [], unit_sized(u)
         for chunk in u.transpose(0, 1).split(self.vectors_at_once):
             cotangents = self.output.new_zeros(len(chunk), *self.output.shape)
-            cotangents.flatten(3)[:, torch.arange(len(self)), self.indices] = chunk.to(self.output)
-            gradients = (_widened(x).flatten(3) for x in pull_back_each(self.output, inputs, cotangents))
+            cotangents.flatten(3)[:, torch.arange(len(self), device="cpu"), self.indices] = chunk.to(self.output)
+            gradients = (_at_least_float32(x).flatten(3) for x in pull_back_each(self.output, inputs, cotangents))
             results.append([(x * self.nudged.to(x.device)[..., None]).sum(2) for x in gradients])
         return [(x := torch.cat(parts).transpose(0, 1)) * sizes.to(x) for parts in zip(*results)]
 
@@ -154,16 +154,16 @@ class Graph(Operator):
         product, results, (v, sizes) = push_forward(self.output, self.input), [], unit_sized(v)
         for chunk in v.transpose(0, 1).split(self.vectors_at_once):
             tangents = (chunk[:, :, None] * self.nudged.to(chunk.device)[..., None]).reshape(-1, *self.input_shape)
-            results.append(product(tangents).flatten(3)[:, torch.arange(len(self)), self.indices])
-        return (x := _widened(torch.cat(results).transpose(0, 1))) * sizes.to(x)
+            results.append(product(tangents).flatten(3)[:, torch.arange(len(self), device="cpu"), self.indices])
+        return (x := _at_least_float32(torch.cat(results).transpose(0, 1))) * sizes.to(x)
 
 
 def unit_sized(vectors: Vectors) -> tuple[Vectors, Float[Tensor, "prompt vector 1"]]:
     """The vectors, scaled into the range of half precision, and the scales. Powers of two round nothing."""
-    largest = _widened(vectors).abs().amax(-1, keepdim=True)
+    largest = _at_least_float32(vectors).abs().amax(-1, keepdim=True)
     sizes = torch.where(largest > 0, largest, 1).log2().round().exp2()
     return vectors / sizes, sizes
 
 
-def _widened(x: Tensor) -> Tensor:
+def _at_least_float32(x: Tensor) -> Tensor:
     return x.to(torch.promote_types(x.dtype, torch.float32))

@@ -58,16 +58,16 @@ class Linearised:
         rows = [row for row, number in enumerate(self.batch.numbers) if number in numbers]
         return self if len(rows) == len(self.batch.numbers) else self._select(rows) if rows else None
 
-    def split(self) -> Iterator[Linearised]:
+    def split(self, at_once: int) -> Iterator[Linearised]:
         """In parts that are small enough to multiply out."""
-        return map(self._select, self.end_to_end(unembed=False).dense_parts())
+        return map(self._select, self.end_to_end(unembed=False).dense_parts(at_once))
 
     def _select(self, rows: Rows) -> Linearised:
         return replace(
             self,
             batch=self.batch.select(rows),
             blocks={layer: operator.select(rows) for layer, operator in self.blocks.items()},
-            whole_rows=torch.tensor(self._whole().rows)[rows].tolist() if self.whole else None,
+            whole_rows=torch.tensor(self._whole().rows, device="cpu")[rows].tolist() if self.whole else None,
             head=self.head and (self.head[0].select(rows), self.head[1].select(rows)),
             final_stream=None if self.final_stream is None else self.final_stream[rows],
         )
@@ -91,7 +91,7 @@ def join(batches: Sequence[Linearised]) -> list[Linearised]:
 def _joined(parts: Sequence[Linearised]) -> Linearised:
     numbers = [number for part in parts for number in part.batch.numbers]
     indices = torch.cat([part.batch.indices for part in parts])
-    batch = Batch(numbers, indices, torch.ones(len(numbers), 1, dtype=torch.bool), None)
+    batch = Batch(numbers, indices, torch.ones(len(numbers), 1, dtype=torch.bool, device="cpu"), None)
     blocks: dict[int, Operator] = {}
     for layer in list(parts[0].blocks):
         blocks[layer] = ClosedForm.join([part.blocks.pop(layer) for part in parts])  # type: ignore[misc]

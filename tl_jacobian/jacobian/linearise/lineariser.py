@@ -99,7 +99,9 @@ class Lineariser:
 
         # No later block will look at the other tokens, so the last MLP skips them. The guard checks its output.
         mlp_input = self._last_mlp_input()
-        trim = [(mlp_input, lambda x: x[torch.arange(len(x)), batch.indices][:, None])] if mlp_input else []
+        trim = (
+            [(mlp_input, lambda x: x[torch.arange(len(x), device="cpu"), batch.indices][:, None])] if mlp_input else []
+        )
         # Graphs take a tenth of the time, and with no hook, check or fallback in sight nothing will use them.
         graphs = bool(self.host.hooks.all or self.plan.reasons or self.check_is_due or self.needs_whole_graph)
         if trim or not graphs:

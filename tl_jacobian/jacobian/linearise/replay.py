@@ -76,7 +76,12 @@ def _replay(
         host.read(tokens, {0: Tap(host.stream(max(streams) + 1))}, injections, **whole.options)
 
         token = tokens[:, position, None]
-        alone = Batch([batch.numbers[row] for row in rows], torch.zeros(len(rows), dtype=torch.long), token >= 0, token)
+        alone = Batch(
+            [batch.numbers[row] for row in rows],
+            torch.zeros(len(rows), dtype=torch.long, device="cpu"),
+            token >= 0,
+            token,
+        )
         replayed: list[BlockPass] = []
         capture = Capture(
             host,

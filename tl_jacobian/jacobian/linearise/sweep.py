@@ -34,7 +34,7 @@ class Sweep:
         """Operators for these prompts, which must come longest first, a batch at a time."""
         done = 0
         while done < len(order):
-            size = self._batch_tokens(for_matrices)
+            size = self._batch_tokens(for_matrices, len(self.prompts[order[-1]]))
             rows, tokens = next(self._batcher.batches(size, order=order[done : done + size]))
             done += len(rows)
             batch = self._linearise(rows, tokens)
@@ -42,25 +42,25 @@ class Sweep:
                 batch.head = self._head.operators(batch.final_stream)
             yield batch
 
-    def _batch_tokens(self, for_matrices: bool) -> int:
+    def _batch_tokens(self, for_matrices: bool, shortest: int) -> int:
         """Each batch is sized by what the earlier ones have shown."""
         lineariser, host = self._lineariser, self._lineariser.host
         if lineariser.check_is_due:  # It costs a backward pass, so it gets one prompt.
             return 1
         n_layers = len(lineariser.request.layers)
         n_graphs = n_layers if lineariser.needs_whole_graph else len(lineariser.plan.reasons)
-        size = host.batch_tokens(lineariser.memory, (n_graphs + 1) * host.token_bytes)
-        if n_graphs:  # A graph that is pulled d times gains little from a batch.
-            return min(size, max(1, 2**14 // host.d_model) if for_matrices else 512)
-        return size
+        extra_bytes = (n_graphs + 1) * host.token_bytes
+        if n_graphs:
+            return host.graph_tokens(lineariser.memory, extra_bytes, for_matrices * host.stream_width**2, shortest)
+        return host.batch_tokens(lineariser.memory, extra_bytes)
 
     def _linearise(self, rows: list[int], tokens: Int[Tensor, "prompt pos"]) -> Linearised:
         lineariser, host = self._lineariser, self._lineariser.host
-        indices = torch.tensor([self._positions[row] for row in rows])
+        indices = torch.tensor([self._positions[row] for row in rows], device="cpu")
         real = real_tokens(self.prompts, rows)
         if lineariser.request.context == "full":
             return lineariser.own_pass(Batch(rows, indices, real, tokens))
-        here = torch.arange(len(rows))[:, None], indices[:, None]
+        here = torch.arange(len(rows), device="cpu")[:, None], indices[:, None]
         streams = host.read(tokens, {n: Tap(host.stream(n)) for n in range(lineariser.request.layers.stop)})
         alone = {layer: stream[here] for layer, stream in streams.items()}
         lone = Batch(rows, 0 * indices, real[here], tokens[here], Layout(indices[:, None], real.sum(1)))
