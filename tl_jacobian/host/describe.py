@@ -112,8 +112,8 @@ def _hooked_block(host: Host, block: Any) -> Block:
 
     def tables(call: BlockCall) -> tuple[Tensor, Tensor]:
         mask = call.get("attention_mask")
-        positions = torch.arange(call[0].shape[1])[None] if mask is None else (mask.cumsum(1) - 1).clamp(min=0)
-        positions = positions.to(attn.rotary_cos.device)
+        mask = torch.ones_like(call[0][:1, :, 0], dtype=torch.long) if mask is None else mask
+        positions = (mask.cumsum(1) - 1).clamp(min=0).to(attn.rotary_cos.device)
         return attn.rotary_cos[positions], attn.rotary_sin[positions]
 
     def branch(core: Attention | Mlp, name: str) -> Branch:

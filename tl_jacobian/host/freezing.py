@@ -136,7 +136,7 @@ class Freezer:
                     stack.enter_context(on_call(mlp, lambda _: before.__setitem__(0, self._n_gates)))
                     stack.enter_context(Tap(mlp).attach(partial(check, layer)))
             with host.unhooked(), self.frozen():
-                host.read(torch.zeros(1, 1, dtype=torch.long), {0: Tap(host.stream(layers.stop))})
+                host.read(torch.zeros(1, 1, dtype=torch.long, device=host.device), {0: Tap(host.stream(layers.stop))})
 
 
 class _Intercept(TorchFunctionMode):

@@ -82,9 +82,9 @@ def measure_affine(module: Any) -> Affine:
     for read in (lambda: module.weight, lambda: module.weight.T):
         with attempt():
             matrix = read().detach()
-            picked = torch.linspace(0, matrix.shape[1] - 1, 3).long()
+            picked = [0, (matrix.shape[1] - 1) // 2, matrix.shape[1] - 1]
             inputs = matrix.new_zeros(4, matrix.shape[1])
-            inputs[torch.arange(3), picked] = 16
+            inputs[[0, 1, 2], picked] = 16
             outputs = module.forward(inputs[None])[0].to(torch.promote_types(matrix.dtype, torch.float32))
             columns, bias = 16 * matrix[:, picked].T.to(outputs), outputs[3]
             allowed = 2 * rounding(matrix.dtype) * (columns.abs() + bias.abs())

@@ -171,7 +171,8 @@ class _Heads:
         if self.turns:
             cos, sin, rotary = self.turns
             # All heads turn alike, and one product with the rotation's matrix is faster than turning each row.
-            matrix = rotate(torch.eye(y.shape[-1]).to(y).expand(len(y), 1, -1, -1), cos, -sin, rotary)
+            identity = torch.eye(y.shape[-1], dtype=y.dtype, device=y.device)
+            matrix = rotate(identity.expand(len(y), 1, -1, -1), cos, -sin, rotary)
             y = (y.flatten(1, 2) @ matrix[:, 0]).view(y.shape)
         if self.gain is not None:
             y = y * self.gain[:, :, None]

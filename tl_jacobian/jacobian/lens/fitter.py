@@ -46,7 +46,7 @@ class Fitter:
         """The matrices, and the blocks that took the closed form."""
         host = self._host
         trace = Trace(host, prompt, self._skip, self._sources, self._described, self._budget)
-        u = check_vectors(1, host.d_model, like=torch.empty(0, dtype=host.dtype)).to(host.work_dtype)
+        u = check_vectors(1, host.d_model, like=torch.empty(0, dtype=host.dtype, device="cpu")).to(host.work_dtype)
         expected = trace.pull_whole(u)
         if not expected.isfinite().all():
             raise ValueError(
@@ -64,7 +64,7 @@ class Fitter:
                     self._described.clear()  # Finding out has cost a whole fit.
                     raise Failed("the finished matrices fail their check against autograd")
                 return lenses, list(closed)
-        return trace.pull_whole(torch.eye(host.d_model)), []
+        return trace.pull_whole(torch.eye(host.d_model, device="cpu")), []
 
     def _closed_forms(self, trace: Trace) -> dict[int, Block]:
         """The blocks whose closed form holds on this prompt. Raises `Failed` if blocks cannot be taken one by one."""
@@ -99,7 +99,9 @@ class Fitter:
     def _check_values(self, step: Step, block: Block) -> None:
         """In half precision a wrong description can hide in the derivative's rounding, but not in each step's."""
         seen = step.seen
-        activations = Activations(seen.values, seen.call, torch.tensor([seen.tokens.stop - 1]), self._host.dtype)
+        activations = Activations(
+            seen.values, seen.call, torch.tensor([seen.tokens.stop - 1], device="cpu"), self._host.dtype
+        )
         read_block(block, activations, activations.token(step.stream), activations.token(step.output.detach()), ())
         if activations.mismatches and not step.effects.editors:  # A hook's constant excuses a mismatch.
             raise Failed(f"it does not reproduce {activations.mismatches[0]}")
@@ -122,7 +124,8 @@ class Fitter:
     def _by_blocks(self, trace: Trace, closed: Mapping[int, Block]) -> Lenses:
         """Rows of the lens do not interact, so as many go back through the blocks together as fit."""
         width, dtype = self._host.d_model, self._host.work_dtype
-        identity, lenses = torch.eye(width, dtype=dtype), torch.empty(len(self._sources), width, width, dtype=dtype)
+        identity = torch.eye(width, dtype=dtype, device="cpu")
+        lenses = identity.new_empty(len(self._sources), width, width)
         for rows in tiles(width, self._budget // (2 * trace.n_tokens * width * dtype.itemsize)):
             cotangents: Cotangents = identity[rows].to(trace.steps[self.layers[-1]].output.device)
             cotangents = cotangents.repeat(trace.n_tokens, 1, 1)

@@ -50,7 +50,7 @@ class Trace:
         self.tokens, self.n_tokens = slice(skip, len(prompt) - 1), len(prompt) - 1 - skip
         self.steps: dict[int, Step] = {}
         # Each source is nudged at all of `tokens` alike, so one gradient holds every source's sum over them.
-        self._nudges = torch.zeros(len(sources), host.d_model, dtype=host.work_dtype, requires_grad=True)
+        self._nudges = torch.zeros(len(sources), host.d_model, dtype=host.work_dtype, device="cpu", requires_grad=True)
         self._input: tuple[GradientEdge, Tensor] | None = None
         self._values: dict[Tap, Tensor] = {}
         self._calls: dict[int, BlockCall] = {}
@@ -66,7 +66,7 @@ class Trace:
                 stack.enter_context(on_call(host.model.blocks[layer], partial(self._calls.__setitem__, layer)))
                 edits += [(tap, partial(self._keep, tap)) for tap in block.taps()]
             edits += [(Tap(host.block_output(layer)), partial(self._at_output, layer)) for layer in layers]
-            host.run(torch.tensor([prompt]), edits)
+            host.run(torch.tensor([prompt], device=host.device), edits)
         if list(self.steps) != list(layers[1:]):
             raise ValueError(f"the forward pass of {host.name} does not run each of its blocks once, in order.")
         self._final = self.steps[layers[-1]].output

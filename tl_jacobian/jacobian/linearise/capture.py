@@ -37,11 +37,11 @@ class Batch:
     layout: Layout | None = None  # Where the tokens stand, if they are not whole prompts.
 
     def select(self, rows: Rows) -> Batch:
-        numbers = torch.tensor(self.numbers)[rows].tolist()
+        numbers = torch.tensor(self.numbers, device="cpu")[rows].tolist()
         return Batch(numbers, self.indices[rows], self.real[rows], None if self.tokens is None else self.tokens[rows])
 
     def token(self, stream: Stream) -> Token:
-        return stream.detach()[torch.arange(len(stream)), self.indices].flatten(1)
+        return stream.detach()[torch.arange(len(stream), device="cpu"), self.indices].flatten(1)
 
     def check_finite(self, x: Float[Tensor, "prompt ..."], where: str) -> None:
         if not (finite := x.isfinite().flatten(1).all(1)).all():
@@ -159,7 +159,7 @@ class Capture:
         self._open, self._written, self._seen = None, None, {}
         batch.check_finite(batch.token(output), f"the output of layer {layer}")
         at_once = vectors_at_once(self._host, output, self._graph_bytes, self._n_keys)
-        nudged = torch.arange(stream.shape[1]) == batch.indices[:, None]
+        nudged = torch.arange(stream.shape[1], device=batch.indices.device) == batch.indices[:, None]
         graph = Graph(edge, stream.shape, nudged, output, batch.indices, at_once) if edge else None
         activations = Activations(seen, self._calls.pop(layer, {}), batch.indices, self._host.dtype)
         written = batch.token(output) if written is None else written
