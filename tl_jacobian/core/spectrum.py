@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any, ClassVar
 
+import numpy as np
 import pandas as pd
 import torch
 from jaxtyping import Float
@@ -13,7 +14,8 @@ from torch import Tensor
 
 from tl_jacobian.core import plotting
 from tl_jacobian.core.checks import check_between, check_int, real_tensor
-from tl_jacobian.core.storage import Savable
+from tl_jacobian.core.devices import CPU, precise_device, widened
+from tl_jacobian.core.result import Result
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -21,7 +23,7 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class PowerLaw:
-    """σᵢ ≈ scale · i^(−exponent), fitted on log-log axes over ranks `first` to `last` inclusive.
+    """σᵢ ≈ `scale` · i^(−`exponent`), fitted on log-log axes over ranks `first` to `last` inclusive.
 
     `r2` says how straight the line is, and not how well the sample settles the exponent. For a logit matrix,
     `LogitMatrix.exponent` says that.
@@ -35,19 +37,25 @@ class PowerLaw:
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Spectrum(Savable, tag="Spectrum"):
-    """Singular values in descending order, in float64.
+class Spectrum(Result, tag="Spectrum"):
+    """Singular `values` in descending order, in float64 on the CPU.
 
     A `truncated` spectrum holds only the leading values, and refuses every measure that needs the rest.
-    `mean_share`, where it is known, is the share of Σσ² that the matrix's mean row holds.
+    `mean_share`, where it is known, is the share of Σσ² that the matrix's mean row holds. `subject` names the model
+    and the sample, for figures.
     """
 
     values: Float[Tensor, " rank"]
     truncated: bool = False
     mean_share: float | None = None
+    subject: str = ""
+
+    _reading: ClassVar[str] = (
+        "Each singular value is the gain of one direction. The faster they fall, the fewer directions matter."
+    )
 
     def __post_init__(self) -> None:
-        values = real_tensor("values", self.values).cpu().double()
+        values = widened(real_tensor("values", self.values), CPU)
         if values.ndim != 1 or not len(values):
             raise ValueError(f"values must be a non-empty vector, but has shape {tuple(values.shape)}.")
         if (values < 0).any():
@@ -55,7 +63,7 @@ class Spectrum(Savable, tag="Spectrum"):
         object.__setattr__(self, "values", values.sort(descending=True).values)
 
     def shares(self) -> Float[Tensor, " rank"]:
-        """pᵢ = σᵢ² / Σσ², or zeros for a zero matrix."""
+        """Each value's share of the energy, pᵢ = σᵢ² / Σσ², or zeros for a zero matrix."""
         if self.truncated:
             raise ValueError(
                 f"this spectrum is truncated to its top {len(self.values)} values, and this measure needs "
@@ -67,26 +75,26 @@ class Spectrum(Savable, tag="Spectrum"):
         return squares / squares.sum()
 
     def effective_rank(self) -> float:
-        """exp(−Σ pᵢ ln pᵢ), with pᵢ = σᵢ² / Σσ². A zero matrix has rank 0."""
+        """How many directions matter, by entropy: exp(−Σ pᵢ ln pᵢ), with pᵢ = σᵢ² / Σσ². A zero matrix has rank 0."""
         shares = self.shares()
         return math.exp(torch.special.entr(shares).sum()) if shares[0] else 0.0
 
     def stable_rank(self) -> float:
-        """Σσ² / σ₁²."""
+        """Σσ² / σ₁²: the energy in units of the strongest direction's. It is at most the effective rank."""
         largest = float(self.shares()[0])
         return 1 / largest if largest else 0.0
 
     def participation_ratio(self) -> float:
-        """(Σσ²)² / Σσ⁴."""
+        """(Σσ²)² / Σσ⁴, a count of directions that lies between the stable and the effective rank."""
         concentration = float(self.shares().square().sum())
         return 1 / concentration if concentration else 0.0
 
     def energy(self, rank: int) -> float:
-        """The share of Σσ² that the best approximation of this rank keeps."""
+        """The share of Σσ² that the best approximation of this `rank` keeps."""
         return float(self.shares()[: check_int("rank", rank, 0)].sum())
 
     def dims(self, fraction: float = 0.95) -> int:
-        """The smallest rank that keeps this fraction of Σσ²."""
+        """The smallest rank that keeps this `fraction` of Σσ²."""
         fraction = check_between("fraction", fraction, 0, 1)
         # Rounding leaves the full sum a little short of 1, and exact ties a little short of each other.
         return int((self._tails() > 1 - fraction + 1e-13).sum())
@@ -104,7 +112,7 @@ class Spectrum(Savable, tag="Spectrum"):
             last = size if size < 20 else min(50, size if self.truncated else size // 2)
         last = check_int("last", last, 2, size)
         first = check_int("first", (5 if last >= 10 else 1) if first is None else first, 1, last - 1)
-        x = torch.arange(first, last + 1, dtype=torch.float64).log()
+        x = torch.arange(first, last + 1, dtype=torch.float64, device=CPU).log()
         y = self.values[first - 1 : last].log()
         (var_x, covariance), (_, var_y) = torch.stack([x, y]).cov().tolist()
         slope = covariance / var_x
@@ -112,22 +120,35 @@ class Spectrum(Savable, tag="Spectrum"):
         return PowerLaw(-slope, math.exp(y.mean() - slope * x.mean()), first, last, r2)
 
     def to_frame(self) -> pd.DataFrame:
-        """A row per rank: its value, the energy kept up to it, and the relative Frobenius error left."""
+        """A row per `rank`: its `value`, the `energy` kept up to it, and the relative Frobenius `residual` left."""
         table = pd.DataFrame({"rank": range(1, len(self.values) + 1), "value": self.values.numpy()})
         if not self.truncated:
             table["energy"] = self.shares().cumsum(0).numpy()
             table["residual"] = [*self._tails()[1:].sqrt().tolist(), 0.0]
         return table
 
-    def plot(self, ax: Axes | None = None, *, label: str = "", rank: int | None = None, fit: bool = False) -> Axes:
-        """The values on a log scale. `rank` marks a truncation, and `fit` adds the power law."""
-        ax = plotting.axes(ax, "rank", "singular value", whole_x=True)
-        ranks = torch.arange(1, len(self.values) + 1)
-        (line,) = ax.semilogy(ranks, self.values, marker=".", markersize=4)
+    def plot(
+        self, ax: Axes | None = None, *, label: str = "", rank: int | None = None, fit: bool = False, **style: Any
+    ) -> Axes:
+        """Draw the values against their rank on a log scale, and return the axes.
+
+        Args:
+            ax: the axes to draw on. By default, those of a new figure.
+            label: the line's name in the legend.
+            rank: mark a truncation at this rank, with the energy that it keeps.
+            fit: add the fitted power law, and put the ranks on a log scale too.
+            style: matplotlib's keywords for the line.
+        """
+        ax = plotting.axes(ax, "rank", "singular value", subject=self.subject, whole_x=True)
+        ranks = np.arange(1, len(self.values) + 1)
+        (line,) = ax.plot(ranks, self.values.numpy(), **plotting.line_style(style, marker=".", markersize=4))
+        if self.values[0]:
+            plotting.log_scale(ax, "y")
         if fit:
             law = self.power_law()
-            fitted = ranks[law.first - 1 : law.last].double()
-            ax.loglog(fitted, law.scale * fitted**-law.exponent, color="black", linestyle="--", linewidth=1)
+            fitted = ranks[law.first - 1 : law.last]
+            ax.plot(fitted, law.scale * fitted**-law.exponent, color="black", linestyle="--", linewidth=1)
+            plotting.log_scale(ax, "x")
             label = f"{label} (α = {law.exponent:.2f}, ranks {law.first} to {law.last})".lstrip()
         line.set_label(plotting.legend_label(label))
         if rank is not None:
@@ -142,14 +163,20 @@ class Spectrum(Savable, tag="Spectrum"):
         """The share of energy from each value onward, summed from the small end for precision."""
         return self.shares().flip(0).cumsum(0).flip(0)
 
-    def __repr__(self) -> str:
+    def _subject(self) -> str:
+        return self.subject
+
+    def _answer(self) -> str:
         if self.truncated:
-            return f"Spectrum(truncated to the top {len(self.values)} values, largest {self.values[0]:.3g})"
+            return f"truncated to the top {len(self.values):,} values, largest {self.values[0]:.3g}"
         if self.mean_share is not None:  # The effective rank would measure little but the mean row.
-            return f"Spectrum({len(self.values)} values, {self.mean_share:.1%} of the energy in the mean row)"
-        return f"Spectrum({len(self.values)} values, effective rank {self.effective_rank():.3g})"
+            return f"{len(self.values):,} values, {self.mean_share:.1%} of the energy in the mean row"
+        return f"{len(self.values):,} values, effective rank {self.effective_rank():.1f}"
+
+    def _preview(self) -> pd.DataFrame:
+        return self.to_frame()
 
 
 def gram_spectrum(gram: Tensor) -> Spectrum:
-    """The spectrum of X, given XᴴX. It is faster than an SVD, and blind below 1e-8 of the largest value."""
-    return Spectrum(torch.linalg.eigvalsh(gram).clamp(min=0).sqrt())
+    """The spectrum of X, given XᴴX. It is faster than an SVD, and blind below √eps of the largest value."""
+    return Spectrum(torch.linalg.eigvalsh(gram.to(precise_device(gram.device))).clamp(min=0).sqrt())

@@ -14,9 +14,12 @@ def margin(error: float, replicates: int) -> float:
     return float(special.stdtrit(replicates - 1, 0.975)) * error
 
 
-def jackknife_variance(estimates: Sequence[float]) -> float:
-    """The variance of a statistic, given its value with each group of the sample left out in turn."""
-    return float(np.var(estimates)) * (len(estimates) - 1)
+def jackknife_variance(estimates: Sequence[float], sizes: Sequence[int] | None = None) -> float:
+    """The variance of a statistic, given its value with each group left out in turn, and any unequal group `sizes`."""
+    counts = np.ones(len(estimates)) if sizes is None else np.asarray(sizes)
+    # Leaving out m of n items moves a mean by a variance of m / (n − m) times the mean's own.
+    weights = counts.sum() / counts - 1
+    return float(np.mean(weights * (np.asarray(estimates) - np.average(estimates, weights=weights)) ** 2))
 
 
 def p_value(measured: float, null: Sequence[float], tolerance: float) -> float:

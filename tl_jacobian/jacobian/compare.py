@@ -81,7 +81,7 @@ def convergence_curve(
     for name in options.keys() & {"checkpoint", "groups"}:
         raise ValueError(f"convergence_curve makes several runs, from one prompt up, and cannot take {name}=.")
     tokens = read_prompts(Host(model), prompts, max_tokens=max_tokens)
-    order = torch.randperm(len(tokens), generator=seeded(seed)).tolist()
+    order = torch.randperm(len(tokens), generator=seeded(seed), device="cpu").tolist()
     position = options.pop("position", -1)
     positions = resolve_position(tokens, position)
 

@@ -3,19 +3,22 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import InitVar, dataclass, replace
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, ClassVar, TypeVar
 
 import pandas as pd
 import torch
 from jaxtyping import Float, Inexact
 from torch import Tensor
 
+from tl_jacobian.core import plotting
 from tl_jacobian.core.checks import check_int
+from tl_jacobian.core.devices import Device, converted, precise_device
+from tl_jacobian.core.display import QUICK_FLOPS
 from tl_jacobian.core.provenance import Provenance
+from tl_jacobian.core.result import Result
 from tl_jacobian.core.spectrum import Spectrum
-from tl_jacobian.core.storage import Savable
 from tl_jacobian.core.subspace import Subspace
 from tl_jacobian.host.sites import resid_site
 from tl_jacobian.jacobian.request import ADDED_OPTIONS
@@ -27,15 +30,42 @@ END_TO_END = "mean end-to-end derivative"
 PRODUCT = "product of mean layer Jacobians"
 UNCHAINED_PRODUCT = f"{PRODUCT} (not a derivative: something, such as shared keys, goes around the token's stream)"
 
+Same = TypeVar("Same", bound="Solved")
+
+
+class Solved(Result):
+    """A result that rests in one place, usually the CPU, and sends a matrix at a time to `device` to be solved.
+
+    A subclass declares `device` as an InitVar, which `dataclasses.replace` keeps and a file leaves out.
+    """
+
+    def to(self: Same, device: Device) -> Same:
+        """A copy with its tensors on `device`, such as "cuda" or "cpu", where its spectra are then computed too.
+
+        MPS has no float64 and no eigensolvers, so for it that work, and any float64 tensor, stays on the CPU.
+        """
+        return replace(super().to(device), device=device)  # type: ignore[type-var]
+
+    def _solve_on(self, device: Device | None, home: Tensor) -> None:
+        vars(self)["device"] = precise_device(home.device if device is None else device)
+
+    @property
+    def _device(self) -> torch.device:
+        return vars(self)["device"]
+
 
 @dataclass(frozen=True, eq=False, repr=False)
-class CumulativeJacobian(Savable, tag="CumulativeJacobian", added_options=ADDED_OPTIONS):
-    """A map from the stream that block `start` reads to the stream that block `stop − 1` writes.
+class CumulativeJacobian(Solved, tag="CumulativeJacobian", added_options=ADDED_OPTIONS):
+    """The linear map from the stream that block `start` reads to the stream that block `stop − 1` writes.
 
-    `kind` says which object it is, because a product of means and a mean of products can differ tenfold
-    in rank. `depth` is the model's number of blocks. If only the top singular values were computed,
-    `kept` holds their output directions, and `matrix` is the approximation of that rank. A map to the logits has a
-    row for each token, and may have a square `compact` matrix with the same singular values and input directions.
+    Attributes:
+        matrix: the map, with outputs as rows. A map to the logits has a row for each token.
+        kind: which object it is, because a product of means and a mean of products can differ tenfold in rank.
+        depth: the model's number of blocks.
+        kept: if only the top singular values were computed, their output directions. `matrix` is then the
+            approximation of that rank.
+        compact: for a map to the logits, a square matrix with the same singular values and input directions.
+        device: where its spectrum and directions are computed: the model's, or else the matrix's. It is not saved.
     """
 
     matrix: Inexact[Tensor, "d_out d_in"]
@@ -46,28 +76,39 @@ class CumulativeJacobian(Savable, tag="CumulativeJacobian", added_options=ADDED_
     provenance: Provenance
     kept: Float[Tensor, "d_out rank"] | None = None
     compact: Float[Tensor, "d_in d_in"] | None = None
+    device: InitVar[Device | None] = None
+
+    _reading: ClassVar[str] = (
+        "The effective rank counts the directions of a small change that survive these blocks. A map that kept them "
+        "all equally would have its full width."
+    )
+
+    def __post_init__(self, device: Device | None) -> None:
+        self._solve_on(device, self.matrix)
 
     @property
     def n_prompts(self) -> int:
+        """The number of prompts in the mean."""
         return self.provenance.n_prompts
 
     @cached_property
     def spectrum(self) -> Spectrum:
+        """The singular values. If only the top ones were computed, it is `truncated`."""
+        size = min(self.matrix.shape)
         if self.kept is None:
-            return Spectrum(
-                torch.linalg.svdvals(self.matrix if self.compact is None else self.compact)[: min(self.matrix.shape)]
-            )
-        return Spectrum(self._svd[1], truncated=self.kept.shape[1] < min(self.matrix.shape))
+            return Spectrum(torch.linalg.svdvals(self._small_matrix())[:size], subject=self._subject())
+        return Spectrum(self._svd[1], truncated=self.kept.shape[1] < size, subject=self._subject())
 
     def effective_rank(self) -> float:
+        """How many directions survive: exp(−Σ pᵢ ln pᵢ), with pᵢ = σᵢ² / Σσ²."""
         return self.spectrum.effective_rank()
 
     def input_subspace(self, k: int) -> Subspace:
-        """The k directions at the start that survive best, strongest first."""
+        """The `k` directions at the start that survive best, strongest first."""
         return self._subspace(self._svd[2].mH, k, self.start)
 
     def output_subspace(self, k: int) -> Subspace:
-        """The k directions at the end that those become, with matching signs. At the logits they have no site."""
+        """The `k` directions at the end that those become, with matching signs. At the logits they have no site."""
         outputs = self._svd[0]
         if self.provenance.options.get("to") != "logits":
             return self._subspace(outputs, k, self.stop)
@@ -75,17 +116,27 @@ class CumulativeJacobian(Savable, tag="CumulativeJacobian", added_options=ADDED_
         return Subspace(outputs[:, :k] if self.compact is None else self.matrix @ self._svd[2][:k].T)
 
     def to_frame(self) -> pd.DataFrame:
+        """A row per `rank`: its singular `value`, the `energy` kept up to it, and the relative `residual` left."""
         return self.spectrum.to_frame()
 
-    def plot(self, ax: Axes | None = None) -> Axes:
-        return self.spectrum.plot(ax, label=f"blocks {self.start} to {self.stop - 1}: {self.kind}")
+    def plot(self, ax: Axes | None = None, *, label: str = "", **style: Any) -> Axes:
+        """Draw the singular values on `ax` or a new figure, under `label`, with matplotlib's `style` keywords."""
+        label = label or f"{describe_blocks(range(self.start, self.stop))}: {self.kind}"
+        ax = self.spectrum.plot(ax, label=label, **style)
+        plotting.log_scale(ax, "x")
+        return ax
+
+    def _small_matrix(self) -> Tensor:
+        """The smallest matrix at hand with these singular values and input directions, where it can be solved."""
+        if self.kept is not None:
+            return (self.kept.T @ self.matrix).to(self._device)
+        return (self.matrix if self.compact is None else self.compact).to(self._device)
 
     @cached_property
     def _svd(self) -> tuple[Tensor, Tensor, Tensor]:
-        if self.kept is None:
-            return tuple(torch.linalg.svd(self.matrix if self.compact is None else self.compact, full_matrices=False))
-        mixing, values, inputs = torch.linalg.svd(self.kept.T @ self.matrix, full_matrices=False)
-        return self.kept @ mixing, values, inputs
+        parts = torch.linalg.svd(self._small_matrix(), full_matrices=False)
+        outputs, values, inputs = (part.to(self.matrix.device) for part in parts)
+        return outputs if self.kept is None else self.kept @ outputs, values, inputs
 
     def _subspace(self, directions: Tensor, k: int, layer: int) -> Subspace:
         if directions.is_complex():
@@ -101,24 +152,47 @@ class CumulativeJacobian(Savable, tag="CumulativeJacobian", added_options=ADDED_
         names = ["matrix"] if self.compact is None else ["matrix", "compact"]
         return {name: weighted_mean([(getattr(part, name), part.n_prompts) for part in parts]) for name in names}
 
-    def __repr__(self) -> str:
-        context = describe_options(self.provenance)
-        truncated = "" if self.kept is None else f", top {self.kept.shape[1]} only"
-        return (
-            f"CumulativeJacobian({self.provenance.model}, blocks {self.start} to {self.stop - 1}, "
-            f"{self.kind}, {self.n_prompts} prompts{context}{truncated})"
-        )
+    def _subject(self) -> str:
+        return self.provenance.subject() + describe_options(self.provenance)
+
+    def _is_quick(self) -> bool:
+        rows, columns = self.matrix.shape if self.compact is None else self.compact.shape
+        rank = min(rows, columns) if self.kept is None else self.kept.shape[1]
+        return "spectrum" in vars(self) or 4 * rows * columns * rank <= QUICK_FLOPS
+
+    def _answer(self) -> str:
+        what = f"{describe_blocks(range(self.start, self.stop))}, {self.kind}"
+        size = min(self.matrix.shape)
+        if self.kept is not None and self.kept.shape[1] < size:
+            values = self.spectrum.values if self._is_quick() else None
+            found = "" if values is None else f", from {values[0]:.3g} to {values[-1]:.3g}"
+            return f"{what}, top {self.kept.shape[1]} only of {size:,} singular values{found}"
+        if not self._is_quick():
+            return f"{what}, {size:,} dimensions; call effective_rank() for its rank"
+        return f"{what}, effective rank {self.effective_rank():.1f} of {size:,}"
+
+    def _preview(self) -> pd.DataFrame | None:
+        return self.to_frame() if self._is_quick() else None
+
+    def _prepare(self) -> None:
+        self.to_frame()
+
+
+def describe_blocks(layers: range) -> str:
+    return f"blocks {layers[0]} to {layers[-1]}" if len(layers) > 1 else f"block {layers[0]}"
 
 
 def describe_options(provenance: Provenance) -> str:
     """The options that make a Jacobian other than the usual one, each after a comma."""
     options, source = provenance.options, provenance.options.get("source")
     notes = {
-        "isolated": options.get("context") == "isolated",
+        "isolated context": options.get("context") == "isolated",
         {"all": "from all tokens", "per prompt": "from chosen tokens"}.get(str(source), f"from token {source}"): source
         is not None,
         "to the logits": options.get("to") == "logits",
         f"frozen {' and '.join(options.get('freeze', ()))}": options.get("freeze"),
+        "operated": "surgery" in options,
+        f"truncated to rank {options.get('truncate')}": "truncate" in options,
     }
     return "".join(f", {note}" for note, applies in notes.items() if applies)
 
@@ -135,7 +209,7 @@ def weighted_mean(parts: Sequence[tuple[Tensor, int]]) -> Tensor:
     count = sum(weight for _, weight in parts)
     mean = torch.zeros_like(parts[0][0])
     for tensor, weight in parts:
-        mean.add_(tensor, alpha=weight / count)
+        mean.add_(converted(tensor, mean.device, mean.dtype), alpha=weight / count)
     return mean
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
@@ -10,7 +11,9 @@ from jaxtyping import Float, Int
 from torch import Tensor
 
 from tl_jacobian.core.checks import check_int, seeded
+from tl_jacobian.core.devices import CPU
 from tl_jacobian.core.storage import Savable
+from tl_jacobian.core.uncertainty import jackknife_variance
 from tl_jacobian.host.prompts import Tokens
 from tl_jacobian.jacobian.cumulative import weighted_mean
 
@@ -25,7 +28,7 @@ def deal(prompts: Sequence[Tokens], n_groups: int, seed: int) -> list[int]:
         raise ValueError(
             f"{len(distinct)} distinct prompts are too few for groups={n_groups}. Pass more prompts, or fewer groups."
         )
-    places = dict(zip(distinct, torch.randperm(len(distinct), generator=seeded(seed)).tolist()))
+    places = dict(zip(distinct, torch.randperm(len(distinct), generator=seeded(seed), device=CPU).tolist()))
     return [places[prompt] % n_groups for prompt in prompts]
 
 
@@ -45,17 +48,14 @@ class Groups(Savable, tag="Groups"):
     def halves(self) -> tuple[Stack, Stack]:
         return self.mean(range(0, len(self), 2)), self.mean(range(1, len(self), 2))
 
-    def standard_error(self, statistic: Callable[[Stack], Tensor]) -> Tensor:
-        """By the delete-a-group jackknife, weighted for groups of unequal size.
+    def standard_error(self, statistic: Callable[[Stack], Sequence[float]]) -> list[float]:
+        """The error of each value of `statistic`, by the delete-a-group jackknife.
 
         A bootstrap would not do: the rank grows with the number of distinct prompts, so resamples run low.
         """
         everyone = range(len(self))
-        without = torch.stack([statistic(self.mean(set(everyone) - {group})) for group in everyone])
-        # Leaving out m of n prompts moves a mean by a variance of m / (n − m) times the mean's own.
-        weights = (self.sizes.sum() / self.sizes - 1).to(without)[:, None]
-        centre = (weights * without).sum(0) / weights.sum()
-        return ((weights * (without - centre).square()).sum(0) / len(self)).sqrt()
+        without = [statistic(self.mean(set(everyone) - {group})) for group in everyone]
+        return [math.sqrt(jackknife_variance(values, self.sizes.tolist())) for values in zip(*without)]
 
     def __repr__(self) -> str:
         return f"Groups({len(self)} groups, {int(self.sizes.sum())} prompts)"
@@ -69,4 +69,4 @@ def merge_groups(parts: Sequence[Groups | None]) -> Groups | None:
     if len(found) < len(parts) or len(set(map(len, found))) > 1:
         raise ValueError("the stacks have different numbers of groups. Compute each with the same groups=.")
     means = [weighted_mean([(part.means[g], int(part.sizes[g])) for part in found]) for g in range(len(found[0]))]
-    return Groups(torch.stack(means), torch.stack([part.sizes for part in found]).sum(0))
+    return Groups(torch.stack(means), torch.stack([part.sizes.cpu() for part in found]).sum(0))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import InitVar, dataclass, field, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
@@ -13,16 +13,16 @@ from jaxtyping import Complex, Inexact
 from torch import Tensor
 
 from tl_jacobian.core.checks import check_int, real_tensor
-from tl_jacobian.core.devices import widened
+from tl_jacobian.core.devices import Device, widened
 from tl_jacobian.core.provenance import Provenance
 from tl_jacobian.core.spectrum import Spectrum, gram_spectrum
-from tl_jacobian.core.storage import Savable
 from tl_jacobian.host.lens import jacobian_lens_class
 from tl_jacobian.jacobian import plots, profile, schur
 from tl_jacobian.jacobian.cumulative import (
     PRODUCT,
     UNCHAINED_PRODUCT,
     CumulativeJacobian,
+    Solved,
     check_not_carried,
     rescaled,
     weighted_mean,
@@ -36,7 +36,7 @@ if TYPE_CHECKING:
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class JacobianStack(Savable, tag="JacobianStack", added_options=ADDED_OPTIONS):
+class JacobianStack(Solved, tag="JacobianStack", added_options=ADDED_OPTIONS):
     """`matrices[i]` is the mean Jacobian of block `start + i`, skip included, with outputs as rows.
 
     `JacobianStack(matrices)` makes one from any square matrices, with no model. `depth` is the model's
@@ -51,14 +51,16 @@ class JacobianStack(Savable, tag="JacobianStack", added_options=ADDED_OPTIONS):
     chains: bool = True
     carried: tuple[int, ...] = ()
     groups: Groups | None = None
+    device: InitVar[Device | None] = None
 
-    def __post_init__(self) -> None:
+    def __post_init__(self, device: Device | None) -> None:
         matrices = self.matrices
         if not (isinstance(matrices, Tensor) and matrices.is_complex()):
             matrices = real_tensor("matrices", matrices)
         if matrices.ndim != 3 or matrices.shape[1] != matrices.shape[2] or not matrices.numel():
             raise ValueError(f"matrices must be [layer, d, d], but has shape {tuple(matrices.shape)}.")
         object.__setattr__(self, "matrices", matrices)
+        self._solve_on(device, matrices)
 
     @property
     def n_prompts(self) -> int:
@@ -86,7 +88,8 @@ class JacobianStack(Savable, tag="JacobianStack", added_options=ADDED_OPTIONS):
             if not product.isfinite().all():
                 raise ValueError(f"the product overflows float64 at layer {layer}. Use a later start=.")
         kind = PRODUCT if self.chains else UNCHAINED_PRODUCT
-        return CumulativeJacobian(product, kind, start, stop, self.depth, provenance)
+        product = widened(product, self.matrices.device)
+        return CumulativeJacobian(product, kind, start, stop, self.depth, provenance, device=self._device)
 
     def cumulative_ranks(self) -> pd.Series:
         """By layer, the effective rank of the product from that layer to the end."""
@@ -99,7 +102,7 @@ class JacobianStack(Savable, tag="JacobianStack", added_options=ADDED_OPTIONS):
         It shows how much the rank would change on another sample of the same size, and not how the rank grows with
         the sample: see `convergence_curve`. The stack must come from `layer_jacobians(..., groups=8)`.
         """
-        return pd.Series(self._rank_errors.numpy(), pd.Index(self.layers, name="layer"), name="rank_error", copy=True)
+        return pd.Series(self._rank_errors, pd.Index(self.layers, name="layer"), name="rank_error", copy=True)
 
     def stability(self, k: int, start: int | None = None) -> float:
         """How far two halves of the prompts agree on the top-k input subspace, from block `start` to the end.
@@ -201,7 +204,7 @@ class JacobianStack(Savable, tag="JacobianStack", added_options=ADDED_OPTIONS):
         check_not_carried(self.carried, layers)
         product = None
         for layer in reversed(layers):
-            matrix = widened(self.matrices[layer - self.start])
+            matrix = widened(self.matrices[layer - self.start], self._device)
             product = matrix.clone() if product is None else product @ matrix
             if truncate is not None and truncate < len(product) and layer != layers[-1]:
                 left = torch.linalg.svd(product).U[:, :truncate]
@@ -217,12 +220,10 @@ class JacobianStack(Savable, tag="JacobianStack", added_options=ADDED_OPTIONS):
         return self.groups
 
     @cached_property
-    def _rank_errors(self) -> Tensor:
-        def ranks(matrices: Tensor) -> Tensor:
+    def _rank_errors(self) -> list[float]:
+        def ranks(matrices: Tensor) -> list[float]:
             products = self._with(matrices)._products(self.layers, rescale=True)
-            return torch.tensor(
-                [gram_spectrum(p.mH @ p).effective_rank() for _, p in products][::-1], dtype=torch.float64
-            )
+            return [gram_spectrum(p.mH @ p).effective_rank() for _, p in products][::-1]
 
         return self._groups().standard_error(ranks)
 
@@ -239,6 +240,9 @@ class JacobianStack(Savable, tag="JacobianStack", added_options=ADDED_OPTIONS):
             "carried": tuple(sorted({layer for part in parts for layer in part.carried})),
             "groups": merge_groups([part.groups for part in parts]),
         }
+
+    def _answer(self) -> str:
+        return f"{len(self.layers)} blocks"
 
     def __repr__(self) -> str:
         d_model, layers = self.matrices.shape[1], self.layers

@@ -35,6 +35,7 @@ def schur_surgery(
     controls: Sequence[Control] = CONTROLS,
     draws: int = 3,
     seed: int = 0,
+    memory: float | None = None,
     progress: bool = True,
 ) -> DoseResponse:
     """Test whether the layers' non-normal part N is what narrows the channel.
@@ -52,6 +53,8 @@ def schur_surgery(
         controls: "random" replaces N by Gaussian strictly upper-triangular matrices of its norm, and is the second
             leg. "without_skip" multiplies J(c) − I instead.
         draws, seed: how many random controls to draw, and their seed. One draw has no spread, so gives no verdict.
+        memory: gigabytes of working memory.
+        progress: show a progress bar.
 
     Returns:
         A `DoseResponse`, whose `summary()` gives a verdict on each of the three legs of the paper's claim.
@@ -160,7 +163,7 @@ def _canonical(key: Key, orders: Sequence[str]) -> Key:
 
 
 def _noise(matrix: Tensor, generator: torch.Generator) -> Tensor:
-    noise = torch.randn(matrix.shape, generator=generator, dtype=torch.complex64).triu_(1)
+    noise = torch.randn(matrix.shape, generator=generator, dtype=torch.complex64, device="cpu").triu_(1)
     return (noise / noise.norm().clamp(min=1e-30)).to(matrix.device)
 
 

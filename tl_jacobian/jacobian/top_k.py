@@ -9,6 +9,7 @@ from jaxtyping import Float
 from torch import Tensor
 
 from tl_jacobian.core.checks import seeded
+from tl_jacobian.core.devices import CPU
 
 Product = Callable[[Float[Tensor, "vector d"]], Float[Tensor, "vector d"]]
 
@@ -26,7 +27,7 @@ def top_singular(
     more products instead of giving a worse answer.
     """
     size = min(d, rank + OVERSAMPLING)
-    new = push(torch.randn(size, d, generator=seeded(seed), dtype=torch.float64))
+    new = push(torch.randn(size, d, generator=seeded(seed), dtype=torch.float64, device=CPU))
     basis, images = new.new_zeros(0, new.shape[1]), new.new_zeros(0, d)
     limit = min(d, new.shape[1])
     while True:
