@@ -17,15 +17,19 @@ from tl_jacobian.core.checks import check_between, check_choice, check_fits, che
 from tl_jacobian.core.result import Table
 from tl_jacobian.core.runs import progress_bar
 from tl_jacobian.factors import plots
+from tl_jacobian.factors.muon import Muon
 from tl_jacobian.factors.report import probe_factors, with_current_world
 from tl_jacobian.factors.toy import sequence_length
 from tl_jacobian.host.model import Host
+from tl_jacobian.host.toy import hidden_matrices
 from tl_jacobian.worlds import World
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
     from matplotlib.figure import Figure
 
+# Each optimiser's default steps, batch size and learning rate.
+RECIPES = {"adam": (1000, 128, 1e-3), "muon": (300, 64, 6e-3)}
 PROBE_FRACTIONS = (0.0, 0.05, 0.1, 0.2, 0.3, 0.45, 0.7, 1.0)
 SEQUENCES_AT_ONCE = 4096
 PROBED = {
@@ -71,33 +75,55 @@ def train_on_world(
     model: Any,
     world: World,
     *,
-    steps: int = 1000,
+    optimizer: Literal["adam", "muon"] = "adam",
+    steps: int | None = None,
     targets: Literal["exact", "sampled"] = "exact",
-    batch_size: int = 128,
-    learning_rate: float = 1e-3,
+    batch_size: int | None = None,
+    learning_rate: float | None = None,
     decay: bool = True,
     length: int | None = None,
     probe_at: Iterable[int] | None = None,
     seed: int = 0,
     progress: bool = True,
 ) -> TrainingHistory:
-    """Train the model in place with Adam, on fresh sequences. After Ctrl-C it is as its last whole step left it.
+    """Train a model in place to predict a world's next token, on fresh sequences at every step.
+
+    After Ctrl-C the model is as its last whole step left it.
 
     Args:
+        model: usually from `toy_transformer(world)`. Its vocabulary must be the world's tokens and BOS.
+        world: the process that draws the sequences.
+        optimizer: "adam" is the paper's. "muon" orthogonalises the updates of the matrices inside blocks, and leaves
+            the other weights to Adam. It is several times as fast, but the optimiser can shape what a model learns.
+        steps: how many updates; by default 1,000 for Adam and 300 for Muon.
         targets: "exact" uses the world's own next-token distribution, which has the same expected gradient as
             the "sampled" next token, and far less noise.
+        batch_size: sequences in each step; by default 128 for Adam and 64 for Muon.
+        learning_rate: its peak; by default 1e-3 for Adam and 6e-3 for Muon.
         decay: warm the learning rate up over 5% of the steps, and take it down to zero over the last half.
         length: tokens after BOS; by default, as many as the model reads.
-        probe_at: the steps after which to run a small `probe_factors`; by default, eight.
+        probe_at: the steps after which to run a small `probe_factors`; by default, eight from first to last.
+        seed: fixes the sequences and any dropout.
+        progress: show a progress bar.
 
     Returns:
         A `TrainingHistory`, with a row for each step.
+
+    Example:
+        >>> world = tj.worlds.independent([tj.worlds.mess3(), tj.worlds.bloch_walk()])
+        >>> toy = tj.toy_transformer(world, n_layers=1, d_model=24)
+        >>> history = tj.train_on_world(toy, world, optimizer="muon", steps=20, probe_at=[20])
+        >>> history.plot()
     """
     host = Host(model)
     length = sequence_length(host, world, length)
     check_choice("targets", targets, ("exact", "sampled"))
-    steps, batch_size = check_int("steps", steps, 1), check_int("batch_size", batch_size, 1)
-    learning_rate, seed = check_between("learning_rate", learning_rate, 0, math.inf), check_int("seed", seed)
+    check_choice("optimizer", optimizer, RECIPES)
+    usual_steps, usual_batch, usual_rate = RECIPES[optimizer]
+    steps = usual_steps if steps is None else check_int("steps", steps, 1)
+    batch_size = usual_batch if batch_size is None else check_int("batch_size", batch_size, 1)
+    learning_rate = usual_rate if learning_rate is None else check_between("learning_rate", learning_rate, 0, math.inf)
+    seed = check_int("seed", seed)
     token_bytes = 32 * host.d_vocab + host.n_layers * host.token_bytes // 2
     check_fits("a training step", batch_size * (length + 1) * token_bytes, "Lower batch_size.", host.device)
     if probe_at is None:
@@ -107,6 +133,7 @@ def train_on_world(
     parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
     if not parameters:
         raise ValueError("every parameter of the model is frozen. Call model.requires_grad_(True) first.")
+    optimisers = _optimisers(model, parameters, optimizer)
 
     gap, rows = world.factored_gap(length + 1), []
     with (
@@ -115,8 +142,6 @@ def train_on_world(
         _private_state(parameters, host.device, seed),
         progress_bar(steps, "Training", "step", progress) as bar,
     ):
-        # The fused update is one call, so Ctrl-C cannot land in the middle of it.
-        optimiser = torch.optim.Adam(parameters, learning_rate, betas=(0.9, 0.98), fused=True)
         supply = training_batches(world, batch_size, length, seed, host.device, host.work_dtype)
         for step, (inputs, following, optimal) in zip(range(steps + 1), supply):
             loss, kl = batch_loss(host.forward(inputs), following if targets == "sampled" else None, optimal)
@@ -132,18 +157,43 @@ def train_on_world(
             rows.append(row)
             if step < steps:
                 share = min(1, (step + 1) / (0.05 * steps), 2 * (1 - step / steps)) if decay else 1
-                optimiser.param_groups[0]["lr"] = learning_rate * share
-                optimiser.zero_grad()
-                loss.backward()
-                optimiser.step()
+                _descend(loss, parameters, optimisers, learning_rate * share)
                 bar.update()
 
     settings = {"steps": steps, "targets": targets, "batch_size": batch_size, "learning_rate": learning_rate}
+    settings |= {"optimizer": optimizer}
     return TrainingHistory(
         pd.DataFrame(rows, columns=["step", "loss", "kl", *PROBED]),
         host.provenance(steps * batch_size, world=repr(world), length=length, decay=decay, seed=seed, **settings),
         gap,
     )
+
+
+def _optimisers(model: Any, parameters: list[Tensor], name: str) -> list[torch.optim.Optimizer]:
+    matrices = {w: axis for w, axis in hidden_matrices(model).items() if w.requires_grad} if name == "muon" else {}
+    if name == "muon" and not matrices:
+        raise ValueError('Muon trains the matrices inside blocks, but none is trainable. Use optimizer="adam".')
+    others = [parameter for parameter in parameters if parameter not in matrices]
+    return [
+        *([torch.optim.Adam(others, betas=(0.9, 0.98), fused=True)] if others else []),
+        *([Muon(matrices)] if matrices else []),
+    ]
+
+
+def _descend(loss: Tensor, parameters: list[Tensor], optimisers: list[torch.optim.Optimizer], rate: float) -> None:
+    """Take a whole step, or after an interrupt none."""
+    for parameter in parameters:
+        parameter.grad = None
+    loss.backward()
+    before = [parameter.detach().clone() for parameter in parameters]
+    try:
+        for optimiser in optimisers:
+            optimiser.param_groups[0]["lr"] = rate
+            optimiser.step()
+    except BaseException:
+        for parameter, value in zip(parameters, before):
+            parameter.detach().copy_(value)
+        raise
 
 
 def batch_loss(

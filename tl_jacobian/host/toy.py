@@ -49,6 +49,18 @@ def toy_weights(model: Any) -> dict[str, Tensor]:
     return {f"{part}.{kind}": x.detach() for part, pair in found.items() for kind, x in zip(("weight", "bias"), pair)}
 
 
+def hidden_matrices(model: Any) -> dict[Tensor, int]:
+    """Any model's weight matrices inside blocks, each with an axis that makes it a matrix if the rest are flattened."""
+    if Host(model).is_bridge:
+        return {weight: 0 for weight in model.blocks.parameters() if weight.ndim == 2}
+    # Here heads have an axis, in biases too. Weights are [head, d_model, d_head], but W_O is [head, d_head, d_model].
+    return {
+        weight: 0 if weight.ndim == 2 else 2 if name.endswith("W_O") else 1
+        for name, weight in model.blocks.named_parameters()
+        if not name.rpartition(".")[2].lstrip("_").startswith("b") and weight.ndim > 1
+    }
+
+
 def _bridge_weights(model: Any) -> dict[str, tuple[Tensor, ...]]:
     parts = {"ln_final": model.ln_final, "unembed": model.unembed}
     for layer, block in enumerate(model.blocks):
