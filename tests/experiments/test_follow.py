@@ -1,3 +1,6 @@
+import dataclasses
+
+import numpy as np
 import pytest
 import torch
 
@@ -157,6 +160,32 @@ def test_the_result_states_its_answer_draws_it_and_reopens(model, tmp_path):
         assert drawn[:, 2].tolist() == table.query("prompt == 3 and position == 2")[value].tolist()
     followed.save(tmp_path / "followed")
     assert results.same(tj.load(tmp_path / "followed"), followed)
+
+
+@pytest.mark.any_host
+@pytest.mark.parametrize("spread", [1, 1000])
+def test_explore_has_a_column_for_each_token_and_keeps_text_as_text(model, tmp_path, spread):
+    followed = tj.follow(model, PROMPTS[:2], DIRECTION, at=SITE, positions=slice(1, None))
+    table = followed.to_frame()
+    table["token"] = table["position"].map(dict(enumerate(["a", "a", "</script>", "<b>", "$x$", "%{x}\n"])))
+    table.loc[table["position"] == 1, "gain"] *= spread
+    dataclasses.replace(followed, table=table).save(tmp_path / "followed")
+    reopened = tj.load(tmp_path / "followed")
+    figure, rows = reopened.explore(), table.query("prompt == 0")
+    gain, cosine = figure.data
+    assert figure.layout.xaxis.ticktext == ("a", "a", "&lt;/script&gt;", "&lt;b&gt;", "&#36;x&#36;", r"&#37;{x}\n")
+    shown = np.nan_to_num(gain.z if spread == 1 else 10**gain.z)
+    assert shown.flatten() == pytest.approx(rows["gain"].to_numpy())
+    assert cosine.z.flatten() == pytest.approx(rows["cosine"].to_numpy(), nan_ok=True)
+    cell = rows.query("layer == 3 and position == 3").iloc[0]
+    numbers = f"gain {cell['gain']:.3g}, cosine {cell['cosine']:.2f}"
+    assert gain.text[1][3] == f"“&lt;b&gt;”, position 3<br>after block 3<br>{numbers}"
+    assert gain.text[0][0].endswith("no change")
+    assert reopened.explore(-1).data[0].z.shape == (2, 5)
+    assert list(reopened._plots()) == []
+    ax = reopened.plot(label="$a", cmap="magma", vmax=5000)
+    ax.figure.canvas.draw()
+    assert (ax.images[0].cmap.name, ax.images[0].norm.vmax) == ("magma", 5000)
 
 
 def test_an_edit_that_cannot_reach_the_last_token_names_no_tokens(model, tmp_path):

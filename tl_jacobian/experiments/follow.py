@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
 from functools import cache, partial
-from typing import TYPE_CHECKING, Any, Literal
+from typing import Any
 
 import numpy
 import pandas as pd
@@ -13,12 +12,11 @@ import torch
 from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
-from tl_jacobian.core import plotting
-from tl_jacobian.core.checks import check_choice, check_int
-from tl_jacobian.core.result import Table
+from tl_jacobian.core.checks import check_int
 from tl_jacobian.core.runs import progress_bar
 from tl_jacobian.core.subspace import Subspace
 from tl_jacobian.experiments.first_order import FirstOrder
+from tl_jacobian.experiments.followed import MEAN, TOKEN_COLUMNS, FollowedDirection
 from tl_jacobian.host.batching import Batcher, longest_first
 from tl_jacobian.host.ignored import check_editable
 from tl_jacobian.host.model import Host
@@ -29,80 +27,6 @@ from tl_jacobian.host.taps import Edit, Tap, attached
 from tl_jacobian.logits.columns import centred
 from tl_jacobian.steering import EditHook, Positions, read_direction, read_positions
 from tl_jacobian.steering.positions import read_edited_prompts
-
-if TYPE_CHECKING:
-    from matplotlib.axes import Axes
-
-MEAN = -1  # In place of a prompt's number.
-_TOKEN_COLUMNS = ["prompt", "place", "promotes", "promotion", "suppresses", "suppression"]
-
-
-@dataclass(frozen=True, eq=False, repr=False)
-class FollowedDirection(Table, tag="FollowedDirection"):
-    """A row for each `prompt`, `layer` and `position`, about the change in that block's output at that `token`.
-
-    `gain` is the change's norm over the direction's. `cosine` is with the direction, and is NaN where nothing changes
-    or the direction does not have the stream's width. `top_tokens()` reads `logit_changes`.
-    """
-
-    logit_changes: pd.DataFrame
-
-    def final_gains(self) -> pd.Series:
-        """For each prompt, the gain at its last token after the last block."""
-        return self.table.groupby("prompt")["gain"].last()
-
-    def top_tokens(self, prompt: int | None = None) -> pd.DataFrame:
-        """The tokens whose centred logits, at the last position, rise and fall most for each unit of strength.
-
-        It is for one `prompt`, or by default for the mean change over all. It is empty if those logits do not move.
-        """
-        number = MEAN if prompt is None else self._number(prompt)
-        rows = self.logit_changes[self.logit_changes["prompt"] == number]
-        return rows.drop(columns="prompt").reset_index(drop=True)
-
-    def plot(self, ax: Axes | None = None, *, prompt: int = 0, value: Literal["gain", "cosine"] = "gain") -> Axes:
-        """A layer x token map of one prompt's `gain` or `cosine`. Tokens that the edit does not reach are grey."""
-        from matplotlib import colors
-
-        check_choice("value", value, ("gain", "cosine"))
-        number = self._number(prompt)
-        rows = self.table[self.table["prompt"] == number]
-        gains = rows["gain"].where(rows["gain"] > 0)
-        grid = rows.assign(gain=gains).pivot(index="layer", columns="position", values=value)
-        tokens = rows.groupby("position")["token"].first().tolist()
-        if ax is None:
-            ax = plotting.panels(1, 1, (min(16, max(6, 2.5 + 0.25 * len(tokens))), 4.6))[1][0]
-        title = f"Steering at {self.provenance.options['at']}, to first order: prompt {number}"
-        plotting.axes(ax, "token", "after block", title)
-        # Gains that span orders of magnitude would otherwise show only the edited token.
-        wide = gains.max() > 30 * gains.min()
-        style: dict[str, Any] = {
-            "gain": {"cmap": plotting.SEQUENTIAL, "norm": colors.LogNorm() if wide else colors.Normalize(0)},
-            "cosine": {"cmap": plotting.DIVERGING, "norm": colors.Normalize(-1, 1)},
-        }[value]
-        extent = (-0.5, len(tokens) - 0.5, grid.index[0] - 0.5, grid.index[-1] + 0.5)
-        ax.set_facecolor("0.8")  # White is a cosine of zero.
-        image = ax.imshow(grid.to_numpy(), origin="lower", aspect="auto", extent=extent, **style)
-        shown = range(len(tokens) - 1, -1, -(1 + len(tokens) // 80))[::-1]
-        ax.set_xticks(shown, [plotting.literal(tokens[place]) for place in shown], rotation=90, fontsize=8)
-        ax.set_yticks(grid.index[:: 1 + len(grid) // 20])
-        plotting.colour_bar(ax, image, "gain" if value == "gain" else "cosine with the direction")
-        return ax
-
-    def _number(self, prompt: int) -> int:
-        count = self.provenance.n_prompts
-        return check_int("prompt", prompt, -count, count - 1) % count
-
-    def __repr__(self) -> str:
-        gains, top = self.final_gains(), self.top_tokens()
-        spread = f" (median of {len(gains):,} prompts, {gains.min():.3g} to {gains.max():.3g})" * (len(gains) > 1)
-        logits = "does not move the last logits"
-        if len(top):
-            logits = f"most promotes {top['promotes'][0]!r} and suppresses {top['suppresses'][0]!r}"
-        return (
-            f"FollowedDirection({self.provenance.model}, from {self.provenance.options['at']}: gain "
-            f"{gains.median():.3g} at the last token after block {self.table['layer'].max()}{spread}; {logits})"
-        )
 
 
 def follow(
@@ -128,7 +52,7 @@ def follow(
 
     Returns:
         A table of the `gain` and `cosine` at every token, from the block of `at` to the last. It has `final_gains()`,
-        `top_tokens()` and `plot()`.
+        `top_tokens()`, `plot()` and `explore()`.
 
     Example:
         >>> followed = tj.follow(model, prompts, vector, at="blocks.6.hook_resid_pre")
@@ -163,7 +87,7 @@ def follow(
     changes += [(MEAN, *entry) for entry in _extremes(total / len(tokens), top, spell)]
     recorded = selection if selection is None or isinstance(selection, tuple) else tuple(chosen)
     provenance = follower.first_order.routed(host.provenance(len(tokens), at=site, positions=recorded))
-    return FollowedDirection(table, provenance, pd.DataFrame(sorted(changes), columns=_TOKEN_COLUMNS))
+    return FollowedDirection(table, provenance, pd.DataFrame(sorted(changes), columns=TOKEN_COLUMNS))
 
 
 class _Follower:
