@@ -122,7 +122,7 @@ def test_a_checkpoint_with_other_options_is_refused(model, tmp_path):
         tj.layer_jacobians(model, PROMPTS, position=0, checkpoint=tmp_path / "run")
 
 
-def test_two_processes_equal_one_also_with_fewer_prompts_than_processes(model, tmp_path):
+def test_two_processes_equal_one_and_stop_together(model, tmp_path):
     launch = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
     command = [*launch, "--nproc-per-node=2", "-m", "tests.support.worker", str(tmp_path)]
     subprocess.run(command, check=True, cwd=Path(__file__).parents[2], timeout=300)
@@ -136,3 +136,12 @@ def test_two_processes_equal_one_also_with_fewer_prompts_than_processes(model, t
     assert "prompts differ" in (tmp_path / "refusal-1").read_text()
     grouped = tj.layer_jacobians(model, PROMPTS, groups=3)
     assert error(tj.load(tmp_path / "groups-1").groups.means, grouped.groups.means) < 1e-12
+    lens = tj.fit_jacobian_lens(model, PROMPTS, [1], 0).jacobians[1]
+    assert error(torch.load(tmp_path / "lens-1"), lens) < 1e-6
+
+    # An error in one process stops the other, early or late in the call, and both can go on to other work.
+    assert (tmp_path / "late-1").read_text() == "OSError: the disk is gone"
+    assert (tmp_path / "late-0").read_text() == "RuntimeError: process 1 failed: OSError: the disk is gone"
+    assert int((tmp_path / "passes-0").read_text()) < 1000  # Its share of the prompts.
+    assert (tmp_path / "early-0").read_text().startswith("RuntimeError: process 1 failed: ValueError")
+    assert error(tj.load(tmp_path / "afterwards-0").matrices, tj.layer_jacobians(model, PROMPTS).matrices) < 1e-12

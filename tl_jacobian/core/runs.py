@@ -10,12 +10,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import torch.distributed as dist
 from torch import Tensor
 from tqdm.auto import tqdm
 
 from tl_jacobian.core.provenance import Provenance
 from tl_jacobian.core.storage import PathLike, Savable, load
+from tl_jacobian.core.team import TEAM
 
 # A checkpoint is written once the work since the last one has taken this many times as long as a save.
 WORK_PER_SAVE = 20
@@ -59,20 +59,18 @@ class Run:
         distributed: bool,
         progress: bool,
     ) -> None:
-        if distributed and not dist.is_initialized():
-            raise ValueError("distributed=True needs torch.distributed.init_process_group() to run first.")
-        self.rank, self.size = (dist.get_rank(), dist.get_world_size()) if distributed else (0, 1)
+        self.team = TEAM.get() if distributed else None
+        assert self.team or not distributed, "an analysis that takes distributed= must be marked @in_a_team"
+        self.rank, self.size = (self.team.rank, self.team.size) if self.team else (0, 1)
         self.provenance = provenance.with_options(processes=self.size)
         self.progress = progress and self.rank == 0
         self.path = None if checkpoint is None else Path(checkpoint).expanduser()
         if self.path and self.size > 1:
             self.path = self.path.with_name(f"{self.path.name}.{self.rank}-of-{self.size}")
-        if self.path or self.size > 1:
+        if self.path or self.team:
             self.inputs = digest(inputs)
-        if self.size > 1:
-            everyone: list[Any] = [None] * self.size
-            dist.all_gather_object(everyone, self._snapshot({}, 0))
-            for other in everyone:
+        if self.team:
+            for other in self.team.gather(self._snapshot({}, 0)):
                 if problem := self._mismatch(other):
                     raise ValueError(f"the processes were given different work ({problem}).")
 
@@ -93,18 +91,21 @@ class Run:
         done = self._resume(sums)
         next_save = 0.0
         with progress_bar(len(mine), description, unit, self.progress) as bar:
+
+            def tick(count: int) -> None:
+                bar.update(count)
+                if self.team:
+                    self.team.stop_if_another_failed()
+
             bar.update(done)
-            for count in work(mine[done:], bar.update):
+            for count in work(mine[done:], tick):
                 done += count
                 if self.path and (time.monotonic() >= next_save or done == len(mine)):
                     began = time.monotonic()
                     self._snapshot(sums, done).save(self.path)
                     next_save = time.monotonic() + WORK_PER_SAVE * (time.monotonic() - began)
-        if self.size > 1:
-            for total in sums.values():
-                moved = total.cuda() if dist.get_backend() == "nccl" else total
-                dist.all_reduce(moved)
-                total.copy_(moved)
+        if self.team:
+            self.team.add(list(sums.values()))
 
     def _resume(self, sums: dict[str, Tensor]) -> int:
         if self.path is None:

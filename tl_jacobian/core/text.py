@@ -34,6 +34,8 @@ def read_prompts_file(path: PathLike, field: str | None = None) -> list[str]:
         The prompts in the file's order, without blank ones.
 
     Example:
+        >>> import pandas as pd
+        >>> pd.DataFrame({"Question": ["Why?", "How?"], "Answer": ["No", "So"]}).to_csv("questions.csv")
         >>> prompts = tj.read_prompts_file("questions.csv", field="Question")
     """
     location = Path(path).expanduser()

@@ -29,7 +29,7 @@ def portable(hook: Callable[..., Any]) -> Callable[..., Any]:
     Example:
         >>> halve = tj.portable(lambda activation, hook: activation / 2)
         >>> with model.hooks(fwd_hooks=[("blocks.1.hook_mlp_out", halve)]):
-        ...     matrix = tj.logit_matrix(model, histories, futures)
+        ...     matrix = tj.logit_matrix(model, prompts[:4], ["", " and"])
     """
     if not callable(hook):
         raise TypeError(f"hook must be a function, but got {type(hook).__name__}. Mark each hook, not the list.")

@@ -6,6 +6,7 @@ import torch
 
 from tl_jacobian.core.checks import check_int
 from tl_jacobian.core.storage import PathLike
+from tl_jacobian.core.team import in_a_team
 from tl_jacobian.host.model import Host, Model
 from tl_jacobian.host.prompts import Position, Prompts, read_prompts
 from tl_jacobian.jacobian.cumulative import CumulativeJacobian
@@ -20,6 +21,7 @@ from tl_jacobian.jacobian.top_k import top_singular
 KEPT_BYTES = 2**29
 
 
+@in_a_team
 def layer_jacobians(
     model: Model,
     prompts: Prompts,
@@ -78,10 +80,18 @@ def layer_jacobians(
     mean = (totals[0] if groups is None else totals.sum(0)).div_(len(tokens))
     dealt = None if groups is None else Groups(totals.div_(sizes[:, None, None, None]), sizes)
     return JacobianStack(
-        mean, provenance, request.layers.start, depth(host), sums.tally.chains, sums.tally.carried, dealt
+        mean,
+        provenance,
+        request.layers.start,
+        depth(host),
+        sums.tally.chains,
+        sums.tally.carried,
+        dealt,
+        device=host.device,
     )
 
 
+@in_a_team
 def cumulative_jacobian(
     model: Model,
     prompts: Prompts,

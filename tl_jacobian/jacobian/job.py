@@ -88,7 +88,16 @@ class Job:
 
     def result(self, matrix: Tensor, provenance: Provenance, **fields: Tensor) -> CumulativeJacobian:
         layers = self.request.layers
-        return CumulativeJacobian(matrix, END_TO_END, layers.start, layers.stop, depth(self.host), provenance, **fields)
+        return CumulativeJacobian(
+            matrix,
+            END_TO_END,
+            layers.start,
+            layers.stop,
+            depth(self.host),
+            provenance,
+            device=self.host.device,
+            **fields,
+        )
 
     def identify(self) -> Provenance:
         """The provenance of the request, for the model as it responds now."""

@@ -61,7 +61,9 @@ class JacobianRecorder:
         with torch.inference_mode(False):
             matrices = self._sums.result()[0] / self.n_prompts
         start = self._request.layers.start
-        return JacobianStack(matrices, provenance, start, depth(self._host), tally.chains, tally.carried)
+        return JacobianStack(
+            matrices, provenance, start, depth(self._host), tally.chains, tally.carried, device=self._host.device
+        )
 
     def _check_weights(self) -> None:
         """Recorded readings wait to be multiplied by the weights, which must still be the same."""

@@ -12,6 +12,7 @@ import torch
 from tl_jacobian.core.checks import check_fits, check_int
 from tl_jacobian.core.runs import Run
 from tl_jacobian.core.storage import PathLike
+from tl_jacobian.core.team import in_a_team
 from tl_jacobian.host.identity import identified
 from tl_jacobian.host.lens import jacobian_lens_class, lens_metadata
 from tl_jacobian.host.model import Host
@@ -23,6 +24,7 @@ from tl_jacobian.jacobian.lens.fitter import Fitter
 JacobianLens: TypeAlias = Any  # The class of TransformerLens, which only some of its versions have.
 
 
+@in_a_team
 def fit_jacobian_lens(
     model: Any,
     prompts: Prompts,
@@ -126,5 +128,5 @@ def _long_enough(prompts: Sequence[Tokens], skip: int) -> list[int]:
             "larger max_tokens or a smaller skip_first_positions."
         )
     if len(usable) < len(prompts):
-        warnings.warn(f"skipping {len(prompts) - len(usable):,} of {len(prompts):,} prompts. {rule}.", stacklevel=3)
+        warnings.warn(f"skipping {len(prompts) - len(usable):,} of {len(prompts):,} prompts. {rule}.", stacklevel=4)
     return usable
