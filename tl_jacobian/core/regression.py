@@ -29,7 +29,7 @@ def ridge_fits(moments: Moments, width: int, ridges: Sequence[float]) -> Iterato
 def squared_errors(moments: Moments, fit: Fit) -> tuple[Float[Tensor, " target"], Float[Tensor, " target"]]:
     """For each target, the sum of squared errors of the fit, and that of the target's own mean."""
     weight, bias = fit
-    residual = torch.cat([weight, -torch.eye(len(bias))])
+    residual = torch.cat([weight, -torch.eye(len(bias), dtype=weight.dtype, device=weight.device)])
     offset = moments.mean @ residual + bias
     errors = ((moments.scatter @ residual) * residual).sum(0).clamp(min=0) + moments.count * offset.square()
     return errors, moments.scatter.diagonal()[len(weight) :]

@@ -29,7 +29,7 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 # Each optimiser's default steps, batch size and learning rate.
-RECIPES = {"adam": (1000, 128, 1e-3), "muon": (300, 64, 6e-3)}
+RECIPES = {"adam": (1000, 128, 1e-3), "muon": (250, 64, 1e-2)}
 PROBE_FRACTIONS = (0.0, 0.05, 0.1, 0.2, 0.3, 0.45, 0.7, 1.0)
 SEQUENCES_AT_ONCE = 4096
 PROBED = {
@@ -95,11 +95,11 @@ def train_on_world(
         world: the process that draws the sequences.
         optimizer: "adam" is the paper's. "muon" orthogonalises the updates of the matrices inside blocks, and leaves
             the other weights to Adam. It is several times as fast, but the optimiser can shape what a model learns.
-        steps: how many updates; by default 1,000 for Adam and 300 for Muon.
+        steps: how many updates; by default 1,000 for Adam and 250 for Muon.
         targets: "exact" uses the world's own next-token distribution, which has the same expected gradient as
             the "sampled" next token, and far less noise.
         batch_size: sequences in each step; by default 128 for Adam and 64 for Muon.
-        learning_rate: its peak; by default 1e-3 for Adam and 6e-3 for Muon.
+        learning_rate: its peak; by default 1e-3 for Adam and 1e-2 for Muon.
         decay: warm the learning rate up over 5% of the steps, and take it down to zero over the last half.
         length: tokens after BOS; by default, as many as the model reads.
         probe_at: the steps after which to run a small `probe_factors`; by default, eight from first to last.
