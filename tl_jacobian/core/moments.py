@@ -2,29 +2,35 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Iterable
 
 import torch
 from jaxtyping import Float
 from torch import Tensor
 
+from tl_jacobian.core.devices import CPU, Device, widened
 from tl_jacobian.core.spectrum import Spectrum, gram_spectrum
 
 
 class Moments:
-    """The count, mean and centred scatter matrix Σ(x − mean)(x − mean)ᵀ, in float64 on the CPU."""
+    """The count, mean and centred scatter matrix Σ(x − mean)(x − mean)ᵀ, in float64.
+
+    The products are taken where the vectors are. The sums stay on the CPU, since those of every layer would crowd a
+    model out of its accelerator.
+    """
 
     def __init__(self, width: int) -> None:
         self.count = 0
-        self.mean = torch.zeros(width, dtype=torch.float64)
-        self.scatter = torch.zeros(width, width, dtype=torch.float64)
+        self.mean = torch.zeros(width, dtype=torch.float64, device=CPU)
+        self.scatter = torch.zeros(width, width, dtype=torch.float64, device=CPU)
 
     @classmethod
     def of(cls, vectors: Float[Tensor, "... width"]) -> Moments:
         return cls(vectors.shape[-1]).add(vectors)
 
     def add(self, vectors: Float[Tensor, "... width"]) -> Moments:
-        rows = vectors.reshape(-1, len(self.mean)).cpu().double()
+        rows = widened(vectors.reshape(-1, len(self.mean)))
         if len(rows):
             centred = rows - rows.mean(0)
             self._absorb(len(rows), rows.mean(0), centred.T @ centred)
@@ -37,6 +43,12 @@ class Moments:
                 total._absorb(part.count, part.mean, part.scatter)
         return total
 
+    def to(self, device: Device) -> Moments:
+        """These moments where `device` solves in float64, to be read and not added to."""
+        moved = copy.copy(self)
+        moved.mean, moved.scatter = widened(self.mean, device), widened(self.scatter, device)
+        return moved
+
     def spectrum(self) -> Spectrum:
         """The standard deviations along the principal components."""
         return gram_spectrum(self.scatter / self.count)
@@ -46,9 +58,9 @@ class Moments:
 
     def _absorb(self, count: int, mean: Tensor, scatter: Tensor) -> None:
         # Chan's update: raw second moments would cancel badly beside a large mean.
-        shift = mean - self.mean
+        shift = mean.cpu() - self.mean
         total = self.count + count
-        self.scatter.add_(scatter).addr_(shift, shift, alpha=self.count * count / total)
+        self.scatter.add_(scatter.cpu()).addr_(shift, shift, alpha=self.count * count / total)
         self.mean += shift * (count / total)
         self.count = total
 
@@ -59,18 +71,18 @@ class PairedMoments:
     def __init__(self, n_inputs: int, width: int) -> None:
         self._target = Moments(width)
         self._inputs = [Moments(width) for _ in range(n_inputs)]
-        self._cross = torch.zeros(n_inputs, width, width, dtype=torch.float64)
+        self._cross = torch.zeros(n_inputs, width, width, dtype=torch.float64, device=CPU)
 
     def add(self, inputs: Iterable[Float[Tensor, "row width"]], target: Float[Tensor, "row width"]) -> None:
         if not len(target):
             return
-        target = target.cpu().double()
-        centred, shift = target - target.mean(0), target.mean(0) - self._target.mean
+        target = widened(target)
+        centred, shift = target - target.mean(0), target.mean(0).cpu() - self._target.mean
         weight = self._target.count * len(target) / (self._target.count + len(target))
         for moments, cross, rows in zip(self._inputs, self._cross, inputs):
-            rows = rows.cpu().double()
+            rows = widened(rows, target.device)
             mean = rows.mean(0)
-            cross.addmm_((rows - mean).T, centred).addr_(mean - moments.mean, shift, alpha=weight)
+            cross.add_(((rows - mean).T @ centred).cpu()).addr_(mean.cpu() - moments.mean, shift, alpha=weight)
             moments.add(rows)
         self._target.add(target)
 

@@ -8,19 +8,24 @@ from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING, Any, Literal
 
+import numpy as np
 import pandas as pd
 import torch
-from jaxtyping import Float
+from jaxtyping import Float, Int
 from torch import Tensor
+from torch.nn.functional import pad
 
 from tl_jacobian.core import plotting
 from tl_jacobian.core.checks import check_choice, check_fits, check_int, seeded
+from tl_jacobian.core.devices import CPU, converted, widened
+from tl_jacobian.core.display import count
 from tl_jacobian.core.divergence import kl_divergence
 from tl_jacobian.core.moments import Moments
 from tl_jacobian.core.result import Table
 from tl_jacobian.core.runs import progress_bar
 from tl_jacobian.core.subspace import Subspace
 from tl_jacobian.experiments.edits import Change, EditSite
+from tl_jacobian.experiments.plots import Series
 from tl_jacobian.host.activations import read_activations
 from tl_jacobian.host.batching import Batcher, real_tokens
 from tl_jacobian.host.model import Host
@@ -37,40 +42,70 @@ class ChannelAblation(Table, tag="ChannelAblation"):
 
     `loss_change_error` and `kl_error` are standard errors over the prompts, for this channel. The random rows are
     means over draws, with their standard deviations in the `_spread` columns, and their errors cover the draws too.
-    An error is NaN where there is only one prompt or one draw to estimate it from.
+    An error is NaN where there is only one prompt or one draw to estimate it from. `clean_loss` is the loss with no
+    edit.
     """
 
     clean_loss: float
 
-    def plot(self, ax: Axes | None = None, *, measure: Literal["kl", "loss_change", "variance"] = "kl") -> Axes:
-        """Bars for one `measure`, with its standard error. The variance has none, and shows the draws' spread."""
+    _reading = (
+        "The channel matters if ablating it costs more than ablating random directions, and it is enough if keeping it "
+        "costs little. The principal components show what the directions of most variance do. Bars are standard errors."
+    )
+
+    def plot(
+        self,
+        ax: Axes | None = None,
+        *,
+        measure: Literal["kl", "loss_change", "variance"] = "kl",
+        label: str = "",
+        **style: Any,
+    ) -> Axes:
+        """Draw the channel and its controls against the number of dimensions, and return the axes.
+
+        Args:
+            ax: where to draw. By default, a new figure.
+            measure: the column to draw, with its standard error. The variance has none, and shows the draws' spread.
+            label: a name for this result in the legend.
+            style: keywords for matplotlib's `plot`.
+        """
         names = {
             "kl": "KL from the clean model (nats)",
             "loss_change": "change in loss (nats)",
             "variance": "share of variance removed",
         }
         check_choice("measure", measure, names)
-        title = f"Mean-ablation at {self.provenance.options['at']}"
-        ax = plotting.axes(ax, f"dimensions {self._action}", names[measure], title)
-        colours = (*plotting.COLOURS[:2], plotting.GREY)
-        whiskers = f"{measure}_error" if f"{measure}_error" in self.table else f"{measure}_spread"
-        for number, (name, rows) in enumerate(self.table.groupby("subspace", sort=False)):
-            places = torch.arange(len(rows)).numpy() + 0.27 * (number - 1)
-            bars = ax.bar(places, rows[measure], 0.27, yerr=rows[whiskers].fillna(0), label=name, color=colours[number])
-            ax.bar_label(bars, fmt="%.2g", fontsize=7)
-        ax.set_xticks(range(len(rows)), rows["k"])
-        plotting.legend(ax, loc="upper center", bbox_to_anchor=(0.5, -0.15), ncols=3)
+        title, table = f"Mean-ablation at {self.provenance.options['at']}", self.table
+        ax = plotting.axes(ax, f"dimensions {self._action}", names[measure], title, subject=self._subject())
+        whiskers = f"{measure}_error" if f"{measure}_error" in table else f"{measure}_spread"
+        plotting.log_scale(ax, "x")
+        series = Series(ax, label, style)
+        for kind, (name, rows) in enumerate(table.groupby("subspace", sort=False)):
+            series.add(kind, str(name), rows["k"], rows[measure], rows[whiskers].fillna(0))
+        sizes, values = (np.concatenate([line.get_data()[axis] for line in ax.lines]).astype(float) for axis in (0, 1))
+        ax.set_xticks(np.unique(sizes))
+        ax.set_xticks([], minor=True)
+        if 0 < 10 * values.min() < values.max():  # The principal components would flatten the rest.
+            plotting.log_scale(ax, "y")
+        else:
+            ax.set_yscale("linear")
+            ax.set_ylim(min(0, 1.05 * values.min()), max(1e-12, 1.05 * values.max()))
         return ax
 
     @property
     def _action(self) -> str:
         return "kept" if self.provenance.options.get("keep") else "ablated"
 
-    def __repr__(self) -> str:
+    def _answer(self) -> str:
         k = self.table["k"].max()
-        rows = self.table[self.table["k"] == k]
-        kls = ", ".join(f"{name} {kl:.2g}" for name, kl in zip(rows["subspace"], rows["kl"]))
-        return f"ChannelAblation({self.provenance.model}, KL with {k} dimensions {self._action}: {kls})"
+        kls = ", ".join(
+            f"{row['subspace']} {row['kl']:.3g}" + (f" ± {row['kl_error']:.1g}" if row.get("kl_error", 0) > 0 else "")
+            for _, row in self.table[self.table["k"] == k].iterrows()
+        )
+        return f"KL with {count(k, 'dimension')} {self._action}: {kls}"
+
+    def _preview(self) -> pd.DataFrame:
+        return self.table.drop(columns=self.table.filter(like="_spread").columns)
 
 
 def ablate_channel(
@@ -93,6 +128,7 @@ def ablate_channel(
     principal component.
 
     Args:
+        model: a TransformerBridge or HookedTransformer. It is measured as it is hooked now.
         channel: a subspace, or a tensor whose rows span one. `at` is its site, if it does not know that.
         prompts: the text to measure the loss and the KL on.
         ranks: for each k, use the leading k directions of every subspace. By default, the channel's own size.
@@ -101,9 +137,14 @@ def ablate_channel(
             flatters the components unless there are many more tokens than directions.
         draws, seed: how many random subspaces to average over, and their seed.
         max_tokens: keep only this many tokens of each prompt.
+        progress: show a progress bar.
 
     Returns:
         A `ChannelAblation`, with a row for each subspace and k.
+
+    Example:
+        >>> channel = tj.layer_jacobians(model, prompts[:16], start=2).cumulative().input_subspace(4)
+        >>> ablation = tj.ablate_channel(model, channel, prompts[-2:], ranks=[1, 4], fit_on=prompts[:16], draws=2)
     """
     host = Host(model)
     span, site = read_subspace(channel, at)
@@ -128,15 +169,18 @@ def ablate_channel(
         moments = Moments(width)
         for _, real, activations in read_activations(host, fitting, [site], progress):
             span.project(activations[site][0, 0])  # Raises if the widths differ.
-            moments.add(activations[site][:, 1:][real[:, 1:]])
+            moments.add(activations[site][:, 1:][real[:, 1:]].to(host.device))
+        moments = moments.to(host.device)
         named = [("channel", span), ("principal components", Subspace(moments.principal_directions(span.dim)))]
         named += [("random", span.random_like(generator)) for _ in range(draws)]
         variants = [(name, k, whole.leading(k)) for name, whole in named for k in sizes]
-        changes = [partial(_to_mean, part, moments.mean, keep) for _, _, part in variants]
+        changes = [partial(_to_mean, part.to(host.device), moments.mean, keep) for _, _, part in variants]
         sums = _sums(EditSite(host, site, width, None, last_only=False), tokens, changes, progress)
 
     # A toy may read tokens that it cannot predict. They have no loss, and with no others the loss is NaN.
-    counts = torch.tensor([[sum(t < host.d_vocab_out for t in prompt[2:]), len(prompt) - 1] for prompt in tokens])
+    counts = torch.tensor(
+        [[sum(t < host.d_vocab_out for t in prompt[2:]), len(prompt) - 1] for prompt in tokens], device=CPU
+    )
     clean_loss = float(sums[0, :, 0].sum() / counts[:, 0].sum())
     effects = sums[1:] - sums[0]
     each = pd.DataFrame(
@@ -166,20 +210,35 @@ def _sums(
 ) -> Float[Tensor, "1+change prompt 2"]:
     """Each prompt's summed loss and KL: first with no change, and then under each."""
     host, changes = editor.host, [torch.zeros_like, *changes]
-    sums = torch.zeros(len(changes), len(tokens), 2, dtype=torch.float64)
+    sums = torch.zeros(len(changes), len(tokens), 2, dtype=torch.float64, device=CPU)
     with progress_bar(len(tokens) * len(changes), "Ablating", "pass", progress) as bar:
         for rows, batch in Batcher(host, tokens).batches(editor.batch_tokens):
+            if batch.shape[1] < 2:  # First tokens are not counted.
+                bar.update(len(rows) * len(changes))
+                continue
             real = real_tokens(tokens, rows)
             scored = real[:, 2:] & (batch[:, 2:] < host.d_vocab_out)
+            counted = torch.stack([pad(scored, (0, 1)), real[:, 1:]], -1)
+            following = pad(batch[:, 2:] * scored, (0, 1))
             for number, logits in enumerate(editor.each(editor.prepare(batch), changes)):
-                log_probs = logits[:, 1:].log_softmax(-1)
                 if not number:
-                    clean = log_probs
-                losses = -log_probs[:, :-1].gather(-1, (batch[:, 2:] * scored)[..., None].to(logits.device))[..., 0]
-                sums[number, rows, 0] = losses.cpu().double().where(scored, 0).sum(1)
-                sums[number, rows, 1] = kl_divergence(clean, log_probs).cpu().double().where(real[:, 1:], 0).sum(1)
+                    clean, following = logits[:, 1:].log_softmax(-1), following.to(logits.device)
+                scores = torch.stack([_scores(*row) for row in zip(clean, logits[:, 1:], following)])
+                sums[number, rows] = widened(scores, CPU).where(counted, 0).sum(1)
                 bar.update(len(rows))
     return sums
+
+
+def _scores(
+    clean: Float[Tensor, "pos vocab"], logits: Float[Tensor, "pos vocab"], following: Int[Tensor, " pos"]
+) -> Float[Tensor, "pos 2"]:
+    """The loss on each `following` token, and the KL from the `clean` log-probabilities."""
+    step = max(1, 2**19 // clean.shape[-1] if clean.is_cpu else len(clean))  # A CPU is fastest within its cache.
+    found = []
+    for truth, part, tokens in zip(clean.split(step), logits.split(step), following.split(step)):
+        log_probs = part.log_softmax(-1)
+        found.append(torch.stack([-log_probs.gather(-1, tokens[:, None])[:, 0], kl_divergence(truth, log_probs)], -1))
+    return torch.cat(found)
 
 
 def _standard_error(
@@ -192,7 +251,7 @@ def _standard_error(
 
 
 def _to_mean(span: Subspace, mean: Float[Tensor, " d"], keep: bool, x: Float[Tensor, "batch pos d"]) -> Tensor:
-    gap = mean.to(x) - x
+    gap = converted(mean, x.device, x.dtype) - x
     change = gap - span.project(gap) if keep else span.project(gap)
     change[:, 0] = 0
     return change

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import statistics
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -15,11 +15,13 @@ from torch import Tensor
 
 from tl_jacobian.core import plotting
 from tl_jacobian.core.checks import check_choice, check_fits, check_int, seeded
+from tl_jacobian.core.devices import CPU, widened
 from tl_jacobian.core.moments import Moments
 from tl_jacobian.core.provenance import Provenance
 from tl_jacobian.core.result import Table
 from tl_jacobian.core.subspace import Subspace
 from tl_jacobian.experiments.graphs import Labels, Partition, Scatter, first_components
+from tl_jacobian.experiments.plots import Series
 from tl_jacobian.host.activations import read_activations
 from tl_jacobian.host.model import Host
 from tl_jacobian.host.prompts import Prompts, Tokens, read_prompts
@@ -52,10 +54,27 @@ class ResidualCommunities(Table, tag="ResidualCommunities"):
 
     labels: Int[Tensor, "layer d_model"]
 
+    _reading = (
+        "Each measure counts only where it stands clear of its controls. An overlap above that of a random channel is "
+        "not due to the communities unless it is also above that of random communities."
+    )
+
     def plot(
-        self, ax: Axes | None = None, *, measure: Literal["modularity", "coupling", "channel_overlap"] = "modularity"
+        self,
+        ax: Axes | None = None,
+        *,
+        measure: Literal["modularity", "coupling", "channel_overlap"] = "modularity",
+        label: str = "",
+        **style: Any,
     ) -> Axes:
-        """One `measure` against depth, beside its controls."""
+        """Draw one measure against depth, beside its controls, and return the axes.
+
+        Args:
+            ax: where to draw. By default, a new figure.
+            measure: the column to draw.
+            label: a name for this result in the legend.
+            style: keywords for matplotlib's `plot`.
+        """
         lines = {
             "modularity": {"modularity": "measured", "shuffled_modularity": "shuffled activations"},
             "coupling": {"coupling": "measured"},
@@ -66,24 +85,30 @@ class ResidualCommunities(Table, tag="ResidualCommunities"):
             },
         }
         check_choice("measure", measure, lines)
-        title = f"Communities of the stream's coordinates in {self.provenance.model}"
-        ax = plotting.axes(ax, "block", measure.replace("_", " "), title, whole_x=True)
-        table = self.table
+        title, table = "Communities of the stream's coordinates", self.table
+        ax = plotting.axes(ax, "block", measure.replace("_", " "), title, subject=self._subject(), whole_x=True)
+        ax.update_datalim([(table["layer"].min(), 0)])
+        series = Series(ax, label, style)
+        for kind, (column, name) in enumerate(lines[measure].items()):
+            series.add(kind, name, table["layer"], table[column])
         if measure == "coupling":
-            band = 2 * table["coupling_spread"]
-            ax.fill_between(table["layer"], -band, band, color=plotting.GREY, alpha=0.2, lw=0, label="chance ± 2 s.d.")
-        for column, label in lines[measure].items():
-            plotting.curve_from_zero(ax, table["layer"], table[column], label)
+            series.add(
+                2, "chance ± 2 s.d.", table["layer"], 0 * table["layer"], 2 * table["coupling_spread"], marker=""
+            )
         return ax
 
-    def __repr__(self) -> str:
+    def _answer(self) -> str:
         mean = self.table.mean()
         return (
-            f"ResidualCommunities({self.provenance.model}, means: modularity {mean['modularity']:.2f} (shuffled "
-            f"{mean['shuffled_modularity']:.2f}), coupling {mean['coupling']:.2f} (chance ±"
-            f"{mean['coupling_spread']:.2f}), overlap {mean['channel_overlap']:.2g} (regrouped "
-            f"{mean['regrouped_overlap']:.2g}))"
+            f"mean modularity {mean['modularity']:.2f} (shuffled {mean['shuffled_modularity']:.2f}), coupling "
+            f"{mean['coupling']:.2f} (chance ±{mean['coupling_spread']:.2f}), overlap {mean['channel_overlap']:.2g} "
+            f"(regrouped {mean['regrouped_overlap']:.2g})"
         )
+
+    def _plots(self) -> Iterator[Axes]:
+        yield self.plot()
+        yield self.plot(measure="coupling")
+        yield self.plot(measure="channel_overlap")
 
 
 def residual_communities(
@@ -103,6 +128,7 @@ def residual_communities(
     the graph. Every token but each prompt's first is used, in memory that does not grow with the prompts.
 
     Args:
+        model: a TransformerBridge or HookedTransformer. It is measured as it is hooked now.
         prompts: the text, with more tokens than the stream has dimensions.
         stack: this model's `layer_jacobians`, on any prompts. The result has a row for each of its blocks.
         neighbours: how many coordinates each is joined to. By default 20, or all the others if there are fewer.
@@ -110,12 +136,13 @@ def residual_communities(
             end. By default 8, or all if there are fewer.
         max_tokens: keep only this many tokens of each prompt.
         seed: fixes Louvain's order and the controls.
+        progress: show a progress bar.
 
     Returns:
         A `ResidualCommunities`, whose docstring defines the columns.
 
     Example:
-        >>> found = tj.residual_communities(model, prompts, tj.layer_jacobians(model, prompts[:64]))
+        >>> found = tj.residual_communities(model, prompts, tj.layer_jacobians(model, prompts[:8]))
         >>> found.plot(measure="channel_overlap")
     """
     host = Host(model)
@@ -140,13 +167,17 @@ def residual_communities(
     moments, samples = _read(host, tokens, sites, generator, progress)
     rows, labels = [], []
     for layer, jacobian, own, sample in zip(stack.layers, stack.matrices, moments, samples):
-        shuffled = sample.gather(0, torch.rand(sample.shape, generator=generator).argsort(0))
+        shuffled = sample.gather(0, torch.rand(sample.shape, generator=generator, device=CPU).argsort(0)).to(
+            host.device
+        )
         partition, null = (Partition.of(m.scatter, neighbours, int(seed)) for m in (own, Moments.of(shuffled)))
         units = pd.DataFrame(
-            {"participation": partition.participation().numpy(), "norm": jacobian.cpu().double().norm(dim=0).numpy()}
+            {"participation": partition.participation().numpy(), "norm": widened(jacobian, CPU).norm(dim=0).numpy()}
         ).dropna()
         channel = stack.cumulative(layer).input_subspace(k)
-        regrouped = (partition.labels[torch.randperm(width, generator=generator)] for _ in range(REGROUPINGS))
+        regrouped = (
+            partition.labels[torch.randperm(width, generator=generator, device=CPU)] for _ in range(REGROUPINGS)
+        )
         rows.append(
             {
                 "layer": layer,
@@ -181,17 +212,17 @@ def _read(
     host: Host, prompts: Sequence[Tokens], sites: Sequence[str], generator: torch.Generator, progress: bool
 ) -> tuple[list[Moments], Float[Tensor, "site token d_model"]]:
     """Each site's moments, and its activations at a random few of the tokens, which do not depend on the batches."""
-    ends = torch.tensor([len(prompt) - 1 for prompt in prompts]).cumsum(0)
-    chosen = torch.randint(int(ends[-1]), (SHUFFLED_TOKENS,), generator=generator)
+    ends = torch.tensor([len(prompt) - 1 for prompt in prompts], device=CPU).cumsum(0)
+    chosen = torch.randint(int(ends[-1]), (SHUFFLED_TOKENS,), generator=generator, device=CPU)
     owners = torch.searchsorted(ends, chosen, right=True)
     positions = 1 + chosen - torch.cat([ends.new_zeros(1), ends])[owners]
     moments = [Moments(host.d_model) for _ in sites]
-    samples = torch.zeros(len(sites), SHUFFLED_TOKENS, host.d_model, dtype=host.work_dtype)
+    samples = torch.zeros(len(sites), SHUFFLED_TOKENS, host.d_model, dtype=host.work_dtype, device=CPU)
     with host.measuring():
         for rows, real, activations in read_activations(host, prompts, sites, progress):
-            slots, places = (owners[:, None] == torch.tensor(rows)).nonzero().T
+            slots, places = (owners[:, None] == torch.tensor(rows, device=CPU)).nonzero().T
             for site, own, sample in zip(sites, moments, samples):
-                own.add(activations[site][:, 1:][real[:, 1:]])
+                own.add(activations[site][:, 1:][real[:, 1:]].to(host.device))
                 sample[slots] = activations[site][places, positions[slots]]
     return moments, samples
 

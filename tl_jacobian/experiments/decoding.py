@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import pandas as pd
@@ -11,9 +12,12 @@ from torch import Tensor
 
 from tl_jacobian.core import plotting
 from tl_jacobian.core.checks import check_int
+from tl_jacobian.core.devices import precise_device, widened
 from tl_jacobian.core.fallback import Failed, agree
 from tl_jacobian.core.result import Table
 from tl_jacobian.core.subspace import Subspace
+from tl_jacobian.experiments.extremes import TOKEN_COLUMNS, extreme_tokens
+from tl_jacobian.experiments.plots import labelled, show_grid
 from tl_jacobian.host.identity import short_prompt
 from tl_jacobian.host.model import Host
 from tl_jacobian.host.parts import Norm, value_tolerance
@@ -29,22 +33,34 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True, eq=False, repr=False)
 class ChannelTokens(Table, tag="ChannelTokens"):
-    """For each `direction`, the tokens that it `promotes` and `suppresses`, with their logit changes.
+    """For each `direction`, the tokens that it `promotes` and `suppresses`, in order of `place`.
 
-    A singular direction's sign is arbitrary, so the two lists could as well be swapped. `unembedding_overlap`
-    is with as many of the unembedding's leading directions as the channel has.
+    `promotion` and `suppression` are their logit changes. A singular direction's sign is arbitrary, so the two lists
+    could as well be swapped. `unembedding_overlap` is with as many of the unembedding's leading directions as the
+    channel has, and `chance` is that of a random channel.
     """
 
     unembedding_overlap: float
     chance: float
 
-    def plot(self, ax: Axes | None = None) -> Axes:
+    _reading = (
+        "Each row is a direction, with the tokens whose logits it lowers and raises most. Its sign is arbitrary. Any "
+        "direction has such tokens, so only the overlap has a control."
+    )
+
+    def plot(self, ax: Axes | None = None, *, label: str = "", **style: Any) -> Axes:
+        """Draw each direction's tokens, coloured by their logit changes, and return the axes.
+
+        Args:
+            ax: where to draw. By default, a new figure.
+            label: a name for this result, which goes before the title.
+            style: keywords for `imshow`.
+        """
         n_directions, top = self.table["direction"].nunique(), self.table["place"].nunique()
         if ax is None:
             ax = plotting.panels(1, 1, (2.5 + 2.1 * top, 1.6 + 0.36 * n_directions))[1][0]
-        title = f"Overlap with the unembedding's top directions: {self.unembedding_overlap:.3f}"
-        title += f" (chance {self.chance:.3f})"
-        plotting.axes(ax, "suppressed tokens, then promoted tokens", "direction", title)
+        title = labelled(label, self._overlap().capitalize())
+        plotting.axes(ax, "suppressed tokens, then promoted tokens", "direction", title, subject=self._subject())
 
         def grid(low: str, high: str) -> Any:
             sides = [self.table.pivot(index="direction", columns="place", values=name) for name in (low, high)]
@@ -52,10 +68,11 @@ class ChannelTokens(Table, tag="ChannelTokens"):
 
         effects = grid("suppression", "promotion")
         limit = abs(effects).max()
-        image = ax.imshow(effects, cmap=plotting.DIVERGING, vmin=-limit, vmax=limit, aspect="auto")
+        image = show_grid(ax, effects, style, cmap=plotting.DIVERGING, vmin=-limit, vmax=limit)
+        shades = image.to_rgba(effects)[..., :3] @ [0.3, 0.6, 0.1]
         for row, tokens in enumerate(grid("suppresses", "promotes")):
             for column, token in enumerate(tokens):
-                colour = "white" if abs(effects[row, column]) > 0.6 * limit else "black"
+                colour = "white" if shades[row, column] < 0.5 else "black"
                 text = plotting.literal(token if len(token) <= 13 else token[:12] + "…")
                 ax.text(column, row, f"“{text}”", ha="center", va="center", fontsize=7, color=colour)
         ax.set_xticks([])
@@ -63,11 +80,32 @@ class ChannelTokens(Table, tag="ChannelTokens"):
         plotting.colour_bar(ax, image, "logit change")
         return ax
 
+    def _overlap(self) -> str:
+        return (
+            f"overlap with the unembedding's top directions {self.unembedding_overlap:.3f} (chance {self.chance:.3f})"
+        )
+
+    def _answer(self) -> str:
+        first = self.table.iloc[0]
+        return f"direction 0 runs from {first['suppresses']!r} to {first['promotes']!r}; {self._overlap()}"
+
 
 def decode_channel(model: Any, channel: Subspace | Tensor, *, top: int = 5) -> ChannelTokens:
     """Read each direction of an output subspace through the final norm's gain and the centred unembedding.
 
     The changes are for a unit step in the normalised stream, before any softcap.
+
+    Args:
+        model: a TransformerBridge or HookedTransformer whose logits are a linear map of its final norm's output.
+        channel: a subspace of the final stream, or a tensor whose rows span one.
+        top: how many of the most promoted and most suppressed tokens to keep for each direction.
+
+    Returns:
+        A `ChannelTokens`, with a row for each direction and place.
+
+    Example:
+        >>> channel = tj.layer_jacobians(model, prompts, start=2).cumulative().output_subspace(4)
+        >>> tokens = tj.decode_channel(model, channel).to_frame()
     """
     host = Host(model)
     span, _ = read_subspace(channel, resid_site(host.n_layers, host.n_layers))
@@ -77,31 +115,20 @@ def decode_channel(model: Any, channel: Subspace | Tensor, *, top: int = 5) -> C
         norm = _final_norm(readout)
         if len(span.basis) != host.d_model:
             raise ValueError(f"{span} is not in the {host.d_model}-dimensional stream that the unembedding reads.")
-        through = torch.eye(host.d_model, dtype=torch.float64)
+        device = precise_device(readout.weight.device)
+        through = torch.eye(host.d_model, dtype=torch.float64, device=device)
         if norm and norm.centres:
             through -= 1 / host.d_model
         if norm:
-            through *= norm.gain.cpu()[:, None]
-        directions = through @ span.basis.cpu().double()
-        effects = torch.cat([rows[:, :-1].cpu().double() @ directions for rows in readout.centred_blocks()]).T
-        gram = through.T @ readout.centred_gram()[:-1, :-1].cpu() @ through
+            through *= widened(norm.gain, device)[:, None]
+        directions = through @ widened(span.basis, device)
+        effects = torch.cat([widened(rows[:, :-1]) @ directions for rows in readout.centred_blocks()]).T
+        gram = through.T @ readout.centred_gram()[:-1, :-1] @ through
     leading = Subspace(torch.linalg.eigh(gram).eigenvectors[:, -span.dim :])
 
-    rows = [
-        (
-            direction,
-            place,
-            token_text(host, high),
-            float(effect[high]),
-            token_text(host, low),
-            float(effect[low]),
-        )
-        for direction, effect in enumerate(effects)
-        for place, (high, low) in enumerate(
-            zip(effect.topk(top).indices.tolist(), (-effect).topk(top).indices.tolist())
-        )
-    ]
-    table = pd.DataFrame(rows, columns=["direction", "place", "promotes", "promotion", "suppresses", "suppression"])
+    spell = partial(token_text, host)
+    rows = [(number, *row) for number, effect in enumerate(effects) for row in extreme_tokens(effect, top, spell)]
+    table = pd.DataFrame(rows, columns=["direction", *TOKEN_COLUMNS])
     return ChannelTokens(table, host.provenance(0, at=span.site), span.overlap(leading), span.chance_overlap(leading))
 
 

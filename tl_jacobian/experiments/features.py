@@ -13,8 +13,10 @@ from tl_jacobian.core import plotting
 from tl_jacobian.core.checks import check_fits, check_int, seeded
 from tl_jacobian.core.provenance import Provenance
 from tl_jacobian.core.result import Table
+from tl_jacobian.core.runs import progress_bar
 from tl_jacobian.core.subspace import Subspace, as_subspace
 from tl_jacobian.core.uncertainty import p_value
+from tl_jacobian.experiments.plots import labelled
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -22,34 +24,71 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True, eq=False, repr=False)
 class ChannelOverlap(Table, tag="ChannelOverlap"):
-    """For each `feature`: its `overlap` with the channel, the `chance` level and its spread, and a `p_value`.
+    """For each `feature`: its `overlap` with the channel, beside that of random channels.
 
-    The p-value is the share of random channels that overlap at least as much, with one added above and below.
+    `site` and `dims` describe the feature. `chance` is the random channels' mean overlap, and `chance_spread` their
+    standard deviation. `p_value` is the share of them that overlap at least as much, with one added above and below.
     """
 
-    def plot(self, ax: Axes | None = None) -> Axes:
-        ax = plotting.axes(ax, "overlap (mean squared cosine)", "feature", "Overlap with the channel")
-        table, places = self.table, range(len(self.table))
-        ax.barh(places, table["overlap"], label="measured")
-        spread = 2 * table["chance_spread"]
-        ax.errorbar(table["chance"], places, xerr=spread, fmt="o", color="black", label="chance ± 2 s.d.")
-        ax.set_yticks(places, [plotting.literal(name) for name in table["feature"]])
-        ax.invert_yaxis()
-        plotting.legend(ax, loc="upper center", bbox_to_anchor=(0.5, -0.15), ncols=2)
+    _reading = (
+        "An overlap of 1 means that one subspace contains the other. Only an overlap well beyond chance ties a feature "
+        "to the channel, and the p-values are not corrected for the number of features."
+    )
+
+    def plot(self, ax: Axes | None = None, *, label: str = "", **style: Any) -> Axes:
+        """Draw each feature's overlap beside the range of chance, and return the axes.
+
+        Args:
+            ax: where to draw. By default, a new figure. Results on one axis share the rows of features of one name.
+            label: a name for this result in the legend.
+            style: keywords for matplotlib's `plot`.
+        """
+        table, title = self.table, "Overlap with the channel"
+        if ax is None:
+            ax = plotting.panels(1, 1, (6.8, min(20, 2.2 + 0.3 * len(table))))[1][0]
+        plotting.axes(ax, "overlap (mean squared cosine)", "feature", title, subject=self._subject())
+        names = [plotting.literal(name) for name in table["feature"]]
+        look = plotting.line_style(style, marker="o", linestyle="", clip_on=False)
+        (dots,) = ax.plot(table["overlap"], names, label=plotting.legend_label(labelled(label, "measured")), **look)
+        ends = (table["chance"] + sign * 2 * table["chance_spread"] for sign in (-1, 1))
+        name = plotting.legend_label(labelled(label, "chance ± 2 s.d."))
+        ax.hlines(names, *ends, color=dots.get_color(), alpha=0.3, linewidth=8, label=name)
+        ax.set_xlim(0, 1.05 * ax.dataLim.x1)
+        ax.set_ylim(ax.dataLim.y1 + 0.5, -0.5)
+        plotting.legend(ax)
         return ax
 
-    def __repr__(self) -> str:
+    def _answer(self) -> str:
         best = self.table.iloc[int((self.table["overlap"] / self.table["chance"]).to_numpy().argmax())]
         return (
-            f"ChannelOverlap(best of {len(self.table)}: {best['feature'][:40]!r} overlaps by {best['overlap']:.2g}, "
-            f"chance {best['chance']:.2g}, uncorrected p = {best['p_value']:.2g})"
+            f"best of {len(self.table)}: {best['feature'][:40]!r} overlaps by {best['overlap']:.2g}, "
+            f"chance {best['chance']:.2g}, uncorrected p = {best['p_value']:.2g}"
         )
 
 
 def channel_overlap(
-    channel: Subspace | Tensor, features: Mapping[Any, Subspace | Tensor], *, draws: int = 200, seed: int = 0
+    channel: Subspace | Tensor,
+    features: Mapping[Any, Subspace | Tensor],
+    *,
+    draws: int = 200,
+    seed: int = 0,
+    progress: bool = True,
 ) -> ChannelOverlap:
-    """The channel's overlap with each named subspace, against random channels. A tensor spans its rows."""
+    """The channel's overlap with each named subspace, against random channels.
+
+    Args:
+        channel: a subspace, or a tensor whose rows span one.
+        features: a subspace or such a tensor for each name, such as a probe's subspace or rows of a decoder.
+        draws, seed: how many random channels to compare with, and their seed.
+        progress: show a progress bar.
+
+    Returns:
+        A `ChannelOverlap`, with a row for each feature.
+
+    Example:
+        >>> channel = tj.layer_jacobians(model, prompts).cumulative().input_subspace(4)
+        >>> overlap = tj.channel_overlap(channel, {"first tokens": model.W_E[:4]})
+    """
     if not isinstance(features, Mapping) or not features:
         raise TypeError("features must map names to subspaces, as in {'colour': subspace}, and not be empty.")
     span, draws = as_subspace(channel), check_int("draws", draws, 2)
@@ -62,9 +101,14 @@ def channel_overlap(
         ],
         columns=["feature", "site", "dims", "overlap", "chance"],
     )
-    generator = seeded(seed)
-    randoms = (span.random_like(generator) for _ in range(draws))
-    null = pd.DataFrame([[random.overlap(other) for other in known.values()] for random in randoms])
+    generator, rows = seeded(seed), []
+    with progress_bar(draws, "Random channels", "draw", progress) as bar:
+        for _ in range(draws):
+            random = span.random_like(generator)
+            rows.append([random.overlap(other) for other in known.values()])
+            bar.update()
+    null = pd.DataFrame(rows)
     table["chance_spread"] = null.std()
     table["p_value"] = [p_value(overlap, null[row].tolist(), 1e-6) for row, overlap in enumerate(table["overlap"])]
-    return ChannelOverlap(table, Provenance(repr(span), options={"at": span.site, "draws": draws, "seed": int(seed)}))
+    subject = f"a channel of {span._answer()}"
+    return ChannelOverlap(table, Provenance(subject, options={"at": span.site, "draws": draws, "seed": int(seed)}))

@@ -43,7 +43,7 @@ class FirstOrder:
         """`function` runs the model on that many prompts with the edit at a given strength, and returns tensors."""
         host, checks = self._host, self.check_is_due or self._unknown_hooks
         self._unchecked = (0 if self.check_is_due else self._unchecked) + n_prompts
-        like = torch.empty(0, dtype=host.work_dtype)
+        like = torch.empty(0, dtype=host.work_dtype, device=host.device)
         tolerance = 4 * TOLERANCE[host.dtype]  # The check compares one random number, and not a norm.
         failures: list[str] = []
 

@@ -13,10 +13,12 @@ from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
 from tl_jacobian.core.checks import check_int
+from tl_jacobian.core.devices import CPU, converted
 from tl_jacobian.core.runs import progress_bar
 from tl_jacobian.core.subspace import Subspace
+from tl_jacobian.experiments.extremes import TOKEN_COLUMNS, extreme_tokens
 from tl_jacobian.experiments.first_order import FirstOrder
-from tl_jacobian.experiments.followed import MEAN, TOKEN_COLUMNS, FollowedDirection
+from tl_jacobian.experiments.followed import MEAN, FollowedDirection
 from tl_jacobian.host.batching import Batcher, longest_first
 from tl_jacobian.host.ignored import check_editable
 from tl_jacobian.host.model import Host
@@ -25,8 +27,8 @@ from tl_jacobian.host.readout import Readout
 from tl_jacobian.host.sites import is_embedding, site_layer
 from tl_jacobian.host.taps import Edit, Tap, attached
 from tl_jacobian.logits.columns import centred
-from tl_jacobian.steering import EditHook, Positions, read_direction, read_positions
-from tl_jacobian.steering.positions import read_edited_prompts
+from tl_jacobian.steering import EditHook, Positions, adding, read_direction, read_positions
+from tl_jacobian.steering.positions import read_edited_prompts, recorded
 
 
 def follow(
@@ -55,21 +57,26 @@ def follow(
         `top_tokens()`, `plot()` and `explore()`.
 
     Example:
-        >>> followed = tj.follow(model, prompts, vector, at="blocks.6.hook_resid_pre")
+        >>> vector = model.W_E[model.to_single_token(" cold")]
+        >>> followed = tj.follow(model, prompts[:4], vector, at="blocks.2.hook_resid_pre")
         >>> gains, tokens = followed.final_gains(), followed.top_tokens()
     """
     host = Host(model)
     vector, site = read_direction(direction, at)
-    if not vector.any():
-        raise ValueError("direction is zero, and steers nothing.")
     top = min(check_int("top", top, 1), host.d_vocab_out)
     selection = read_positions(positions)
     tokens, chosen = read_edited_prompts(host, prompts, selection)
     spell = cache(partial(token_text, host))
     measures: dict[int, Tensor] = {}
     changes: list[tuple[Any, ...]] = []
+    size = float(vector.double().norm())
+
+    def extremes(prompt: int, change: Float[Tensor, " vocab"]) -> list[tuple[Any, ...]]:
+        return [(prompt, *row) for row in extreme_tokens(change, top, spell, size)] if change.any() else []
+
     with host.measuring(), progress_bar(len(tokens), "Following", "prompt", progress) as bar:
-        follower, total = _Follower(host, site, vector), torch.zeros(host.d_vocab_out, dtype=torch.float64)
+        # A unit vector goes through, so that half precision neither overflows nor underflows.
+        follower, total = _Follower(host, site, vector.double() / size), torch.zeros((), device=CPU)
         for rows, batch in follower.batches(tokens):
             lengths = [len(tokens[row]) for row in rows]
             edited = None if selection is None else _flags([chosen[row] or () for row in rows], lengths)
@@ -78,31 +85,30 @@ def follow(
                 measures[row] = own[:, :length]
                 if not measures[row][..., 0].isfinite().all() or not change.isfinite().all():
                     raise ValueError(f"the change is not finite (NaN or infinity) for prompt {row}.")
-                changes += [(row, *entry) for entry in _extremes(change, top, spell)]
-            total += logits.sum(0)
+                changes += extremes(row, change)
+            total = total + logits.sum(0)
             bar.update(len(rows))
     table = _table(tokens, [measures[row] for row in range(len(tokens))], follower.layers, spell)
     if not table["gain"].any():
         raise ValueError(f"this edit at {site} has no first-order effect on any block. Change at= or positions=.")
-    changes += [(MEAN, *entry) for entry in _extremes(total / len(tokens), top, spell)]
-    recorded = selection if selection is None or isinstance(selection, tuple) else tuple(chosen)
-    provenance = follower.first_order.routed(host.provenance(len(tokens), at=site, positions=recorded))
-    return FollowedDirection(table, provenance, pd.DataFrame(sorted(changes), columns=TOKEN_COLUMNS))
+    changes += extremes(MEAN, total / len(tokens))
+    provenance = follower.first_order.routed(
+        host.provenance(len(tokens), at=site, positions=recorded(selection, chosen))
+    )
+    return FollowedDirection(table, provenance, pd.DataFrame(sorted(changes), columns=["prompt", *TOKEN_COLUMNS]))
 
 
 class _Follower:
     """Runs batches with the edit, and measures the change in the output of each of `layers`."""
 
-    def __init__(self, host: Host, site: str, vector: Float[Tensor, " d"]) -> None:
+    def __init__(self, host: Host, site: str, unit: Float[Tensor, " d"]) -> None:
         self._host, self._site, self._tap = host, site, host.tap(site)
         check_editable(site)
         if site_layer(site) is None and not is_embedding(site):
             raise ValueError(f"{site} is not before or inside a block. Change at=, or use steering_response.")
         self.layers = range(site_layer(site) or 0, host.n_layers)
         self._outputs = {layer: Tap(host.block_output(layer)) for layer in self.layers}
-        # A unit vector goes through, so that half precision neither overflows nor underflows.
-        self._size = float(vector.double().norm())
-        self._unit = (vector.double() / self._size).to(host.work_dtype)
+        self._unit = converted(unit, host.device, host.work_dtype)
         self._readout = Readout(host)
         self.first_order = FirstOrder(host, site)
 
@@ -128,7 +134,7 @@ class _Follower:
             for value, slope in zip(expansion.values, expansion.slopes)
         )
         found = torch.stack([self._gain_and_cosine(change).cpu() for change in streams], 1)
-        return found, self._size * centred(logits.cpu().double())
+        return found, centred(logits)
 
     def _gain_and_cosine(self, change: Float[Tensor, "batch pos *width"]) -> Float[Tensor, "batch pos 2"]:
         """Where blocks pass several streams along, the direction stands for itself in each, as `steer` adds it."""
@@ -145,14 +151,14 @@ class _Follower:
 
         def change(x: Tensor) -> Tensor:
             reached.append(True)
-            step = (strength * self._unit).to(x)
+            step = adding(strength * self._unit)(x)
             if edited is None or x.shape[:2] != edited.shape:  # The hook goes on to refuse a site of another shape.
                 return step
             return edited.to(x).view(*edited.shape, *[1] * (x.ndim - 2)) * step
 
         hook = EditHook("follow", self._site, len(self._unit), change, None if edited is None else slice(0, None, 1))
         edits: list[tuple[Tap, Edit]] = [(tap, lambda x: streams.append(x.clone())) for tap in self._outputs.values()]
-        last = torch.arange(len(tokens)), torch.tensor(lengths) - 1
+        last = torch.arange(len(tokens), device=CPU), torch.tensor(lengths, device=CPU) - 1
         with attached([(self._tap, hook), *edits]):
             if readout.faithful:
                 logits = readout.logits(host.read(tokens, {0: readout.tap})[0][last])
@@ -166,20 +172,10 @@ class _Follower:
 
 
 def _flags(chosen: Sequence[tuple[int, ...]], lengths: Sequence[int]) -> Bool[Tensor, "batch pos"]:
-    flags = torch.zeros(len(lengths), max(lengths), dtype=torch.bool)
+    flags = torch.zeros(len(lengths), max(lengths), dtype=torch.bool, device=CPU)
     for row, positions, length in zip(flags, chosen, lengths):
         row[[position % length for position in positions]] = True
     return flags
-
-
-def _extremes(change: Float[Tensor, " vocab"], top: int, spell: Callable[[int], str]) -> list[tuple[Any, ...]]:
-    if not change.any():
-        return []
-    pairs = zip(change.topk(top).indices.tolist(), change.topk(top, largest=False).indices.tolist())
-    return [
-        (place, spell(high), float(change[high]), spell(low), float(change[low]))
-        for place, (high, low) in enumerate(pairs)
-    ]
 
 
 def _table(

@@ -39,7 +39,7 @@ class Partition:
         graph = networkx.Graph()
         graph.add_weighted_edges_from(zip(first.tolist(), second.tolist(), weights[first, second].tolist()))
         communities = networkx.community.louvain_communities(graph, seed=seed)
-        labels = torch.full((len(scatter),), -1)
+        labels = torch.full((len(scatter),), -1, device=scatter.device)
         for label, units in enumerate(communities):
             labels[list(units)] = label
         return cls(weights, labels, networkx.community.modularity(graph, communities))
@@ -50,7 +50,7 @@ class Partition:
 
     def participation(self) -> Float[Tensor, " unit"]:
         """1 − Σ (the share of a unit's weight that goes to each community)². It is NaN for a unit with no edge."""
-        members = (self.labels[:, None] == torch.arange(self.count)).to(self.weights)
+        members = (self.labels[:, None] == torch.arange(self.count, device=self.labels.device)).to(self.weights)
         by_community = self.weights @ members
         return 1 - (by_community / by_community.sum(1, keepdim=True)).square().sum(1)
 

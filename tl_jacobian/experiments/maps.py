@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import bisect
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import takewhile
 from typing import TYPE_CHECKING, Any, Literal
@@ -14,6 +14,7 @@ import torch
 
 from tl_jacobian.core import plotting
 from tl_jacobian.core.checks import check_between, check_choice, check_fits, seeded
+from tl_jacobian.core.devices import CPU
 from tl_jacobian.core.moments import Moments, PairedMoments
 from tl_jacobian.core.regression import ridge_fits, squared_errors
 from tl_jacobian.core.result import Table
@@ -33,25 +34,47 @@ HELD_OUT = 0.25
 class LayerMaps(Table, tag="LayerMaps"):
     """For each `layer`, the `effective_rank` of the fitted map to the final stream, and its held-out `r2`.
 
-    A map with a low `r2` is a poor account of the later blocks, whatever its rank.
+    A map with a low `r2` is a poor account of the later blocks, whatever its rank. No rank can exceed `d_model`.
     """
 
+    d_model: int | None = None
+
+    _reading = (
+        "A bottleneck shows as a rank that falls as the map starts earlier. A map with a low R² says little about the "
+        "blocks that it spans. The control is the same call on an untrained twin."
+    )
+
     def plot(
-        self, ax: Axes | None = None, *, measure: Literal["effective_rank", "r2"] = "effective_rank", label: str = ""
+        self,
+        ax: Axes | None = None,
+        *,
+        measure: Literal["effective_rank", "r2"] = "effective_rank",
+        label: str = "",
+        **style: Any,
     ) -> Axes:
-        """One `measure` against depth. Pass the same `ax` and a `label` to add another model."""
+        """Draw one measure against depth, and return the axes.
+
+        Args:
+            ax: where to draw. By default, a new figure.
+            measure: the column to draw.
+            label: a name for this result in the legend.
+            style: keywords for matplotlib's `plot`.
+        """
         names = {"effective_rank": "effective rank of the fitted map", "r2": "held-out R²"}
         check_choice("measure", measure, names)
         title = "Ridge regression from a block's input to the final stream"
-        ax = plotting.axes(ax, "block", names[measure], title, whole_x=True)
-        return plotting.curve_from_zero(ax, self.table["layer"], self.table[measure], label)
+        ax = plotting.axes(ax, "block", names[measure], title, subject=self._subject(), whole_x=True)
+        if measure == "effective_rank" and self.d_model:
+            plotting.reference_line(ax, self.d_model, "d_model")
+        return plotting.curve_from_zero(ax, self.table["layer"], self.table[measure], label, **style)
 
-    def __repr__(self) -> str:
-        ends = self.table.iloc[sorted({0, len(self.table) - 1})]
-        maps = "; ".join(
-            f"from block {r.layer}, rank {r.effective_rank:.0f} at R² {r.r2:.2f}" for r in ends.to_records()
-        )
-        return f"LayerMaps({self.provenance.model}: {maps})"
+    def _answer(self) -> str:
+        ends = self.table.iloc[sorted({0, len(self.table) - 1})].to_records()
+        return "; ".join(f"from block {r.layer}, rank {r.effective_rank:.0f} at R² {r.r2:.2f}" for r in ends)
+
+    def _plots(self) -> Iterator[Axes]:
+        yield self.plot()
+        yield self.plot(measure="r2")
 
 
 def layer_maps(
@@ -73,12 +96,14 @@ def layer_maps(
     only at one sample size and ridge.
 
     Args:
+        model: a TransformerBridge or HookedTransformer. It is measured as it is hooked now.
         prompts: the text. Its fitted part must have more tokens than the stream has dimensions, and ten times as
             many is better.
         start, stop: the blocks whose inputs to fit from. By default, all. The target is always the final stream.
         ridge: the penalty, as a share of the input's mean variance.
         max_tokens: keep only this many tokens of each prompt.
         seed: fixes which prompts are held out.
+        progress: show a progress bar.
 
     Returns:
         A `LayerMaps`, with the columns `layer`, `effective_rank` and `r2`.
@@ -102,15 +127,17 @@ def layer_maps(
     fitted, held_out = PairedMoments(len(layers), width), PairedMoments(len(layers), width)
     with host.measuring():
         for rows, real, activations in read_activations(host, tokens, sites, progress):
-            used = real & (torch.arange(real.shape[1]) >= first_used[rows, None])
+            used = real & (torch.arange(real.shape[1], device=CPU) >= first_used[rows, None])
             for moments, wanted in ((fitted, used & is_fitted[rows, None]), (held_out, used & ~is_fitted[rows, None])):
-                moments.add((activations[site][wanted] for site in sites[:-1]), activations[sites[-1]][wanted])
+                target = activations[sites[-1]][wanted].to(host.device)
+                moments.add((activations[site][wanted] for site in sites[:-1]), target)
 
-    table = pd.DataFrame(
-        [(layer, *_measure(fitted.joint(i), held_out.joint(i), ridge)) for i, layer in enumerate(layers)],
-        columns=["layer", "effective_rank", "r2"],
-    )
-    return LayerMaps(table, host.provenance(len(tokens), ridge=ridge, seed=int(seed)))
+    found = [
+        (layer, *_measure(fitted.joint(i).to(host.device), held_out.joint(i).to(host.device), ridge))
+        for i, layer in enumerate(layers)
+    ]
+    table = pd.DataFrame(found, columns=["layer", "effective_rank", "r2"])
+    return LayerMaps(table, host.provenance(len(tokens), ridge=ridge, seed=int(seed)), width)
 
 
 def _measure(fitted: Moments, held_out: Moments, ridge: float) -> tuple[float, float]:
@@ -124,7 +151,7 @@ def _measure(fitted: Moments, held_out: Moments, ridge: float) -> tuple[float, f
 def _split(prompts: Sequence[Tokens], width: int, generator: torch.Generator) -> tuple[torch.Tensor, torch.Tensor]:
     """For each prompt, whether it is fitted on, and the first of its positions to use. Copies stay together."""
     distinct = sorted(set(prompts))
-    order = torch.randperm(len(distinct), generator=generator).tolist()
+    order = torch.randperm(len(distinct), generator=generator, device=CPU).tolist()
     held_out = {distinct[index] for index in order[: math.ceil(HELD_OUT * len(distinct))]}
     fitted = [prompt for prompt in distinct if prompt not in held_out]
     # A token's activations depend only on its context, so a shared opening would be scored on what was fitted.
@@ -139,7 +166,8 @@ def _split(prompts: Sequence[Tokens], width: int, generator: torch.Generator) ->
             f"a map in {width:,} dimensions needs more than {width:,} tokens to fit on and two to score, each in its "
             f"own context, but these prompts give {n_fitted:,} and {n_scored:,}. Pass more or longer prompts."
         )
-    return torch.tensor([p not in held_out for p in prompts]), torch.tensor([firsts.get(p, 1) for p in prompts])
+    is_fitted = torch.tensor([p not in held_out for p in prompts], device=CPU)
+    return is_fitted, torch.tensor([firsts.get(p, 1) for p in prompts], device=CPU)
 
 
 def _shared(a: Tokens, b: Tokens) -> int:

@@ -12,6 +12,7 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
+from tl_jacobian.core.devices import CPU, widened
 from tl_jacobian.core.subspace import Subspace
 from tl_jacobian.host.layout import current_layout
 from tl_jacobian.host.sites import has_heads_first, is_mid_stream
@@ -56,7 +57,7 @@ class EditHook:
             return None
         checksum = hashlib.sha256()
         for tensor in self.values:
-            numbers = (tensor.cpu().double() + 0.0).numpy().astype("<f8")  # Adding zero turns −0 into 0.
+            numbers = (widened(tensor, CPU) + 0.0).numpy().astype("<f8")  # Adding zero turns −0 into 0.
             checksum.update(repr(numbers.shape).encode() + numbers.tobytes())
         positions = describe(self.positions)
         return {"verb": self.verb, "site": self.site, "positions": positions, "values": checksum.hexdigest()[:16]}

@@ -12,6 +12,7 @@ from jaxtyping import Bool
 from torch import Tensor
 
 from tl_jacobian.core.checks import check_fits, check_int
+from tl_jacobian.core.devices import CPU
 from tl_jacobian.host.layout import OWN_LAYOUT, Layout
 from tl_jacobian.host.prompts import Prompts, TextModel, Tokens, check_position, read_prompts, unpack
 
@@ -53,7 +54,7 @@ def read_positions(positions: Positions) -> Selection | None:
             raise ValueError("the rows of a mask must all have the width of the batch.")
         if not any(entries):
             raise ValueError("the mask given as positions is False everywhere, so it selects no token.")
-        return Mask(torch.tensor(rows))
+        return Mask(torch.tensor(rows, device=CPU))
     if all(isinstance(entry, int | float) and entry in (0, 1) for entry in entries):
         is_matrix = getattr(positions, "ndim", 0) == 2 and len(rows[0]) > 1
         if is_matrix or any(len(set(row)) < len(row) for row in rows):
@@ -132,7 +133,7 @@ def _match(indices: Indices, positions: Tensor, lengths: Tensor) -> Bool[Tensor,
         if indices.stop is None:
             return chosen
         return chosen & ((from_end if indices.stop < 0 else positions) < indices.stop)
-    wanted = torch.tensor(indices, dtype=torch.long)
+    wanted = torch.tensor(indices, dtype=torch.long, device=positions.device)
     return torch.isin(positions, wanted) | (torch.isin(from_end, wanted) & (from_end < 0))
 
 
@@ -197,13 +198,18 @@ def read_edited_prompts(
     return tokens, _resolve(selection, tokens, real, getattr(host.tokenizer, "padding_side", "right"))
 
 
+def recorded(selection: Selection | None, chosen: Sequence[tuple[int, ...] | None]) -> Any:
+    """The positions for a provenance: as they were given if they are plain indices, or else each prompt's own."""
+    return selection if selection is None or isinstance(selection, tuple) else tuple(chosen)
+
+
 def _resolve(
     selection: Selection, prompts: Sequence[Tokens], real: Bool[Tensor, "batch pos"] | None, side: str
 ) -> list[tuple[int, ...]]:
     if isinstance(selection, Mask):
         if real is None:
-            lengths = torch.tensor([len(prompt) for prompt in prompts])
-            real = torch.arange(int(lengths.max())) < lengths[:, None]
+            lengths = torch.tensor([len(prompt) for prompt in prompts], device=CPU)
+            real = torch.arange(int(lengths.max()), device=CPU) < lengths[:, None]
             real = real.flip(1) if side == "left" else real
         _check_mask(selection, *real.shape)
         flags = selection.flags.expand_as(real)

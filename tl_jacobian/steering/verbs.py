@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
 import torch
 from jaxtyping import Float
 from torch import Tensor
 
 from tl_jacobian.core.checks import real_tensor
+from tl_jacobian.core.devices import converted
 from tl_jacobian.core.subspace import Subspace, as_subspace
 from tl_jacobian.host.ignored import check_editable, check_reached, witness_of
 from tl_jacobian.host.layout import current_layout
@@ -35,17 +38,18 @@ def steer(
         A list for `model.hooks(fwd_hooks=...)` or `run_with_hooks`. Lists chain with `+`.
 
     Example:
-        >>> hooks = tj.steer(vector, at="blocks.6.hook_resid_pre", strength=4, positions=-1)
+        >>> vector = model.W_E[model.to_single_token(" cold")]
+        >>> hooks = tj.steer(vector, at="blocks.2.hook_resid_pre", strength=4, positions=-1)
         >>> logits = model.run_with_hooks("The weather today is", fwd_hooks=hooks)
     """
-    vector, site = read_direction(direction, at)
+    vector, site = _vector_and_site(direction, at)
     factor = real_tensor("strength", strength)
     if factor.numel() != 1:
         raise ValueError(f"strength must be one number, but has shape {tuple(factor.shape)}.")
     with torch.inference_mode(False):
         step = vector * factor.item()
     chosen = read_positions(positions)
-    return _hooks(EditHook("steer", site, len(step), step.to, chosen, removes=(), values=(step,)))
+    return _hooks(EditHook("steer", site, len(step), adding(step), chosen, removes=(), values=(step,)))
 
 
 def ablate(
@@ -57,9 +61,13 @@ def ablate(
         subspace: a `Subspace`, or a tensor, which stands for the span of its rows.
         at, positions: as in `steer`.
 
+    Returns:
+        A list for `model.hooks(fwd_hooks=...)` or `run_with_hooks`.
+
     Example:
+        >>> channel = tj.layer_jacobians(model, prompts, start=2).cumulative().input_subspace(4)
         >>> with model.hooks(fwd_hooks=tj.ablate(channel, positions=slice(1, None))):
-        ...     loss = model(text, return_type="loss")
+        ...     loss = model(prompts[0], return_type="loss")
     """
     span, site = read_subspace(subspace, at)
     chosen = read_positions(positions)
@@ -84,7 +92,11 @@ def clamp(
             the shape of the prompts is taken to be padded as they are.
         at, positions: as in `steer`.
 
+    Returns:
+        A list for `model.hooks(fwd_hooks=...)` or `run_with_hooks`.
+
     Example:
+        >>> channel = tj.layer_jacobians(model, prompts, start=2).cumulative().input_subspace(4)
         >>> donor = model.run_with_cache("It is cold")[1][channel.site]
         >>> logits = model.run_with_hooks("It is warm", fwd_hooks=tj.clamp(channel, donor))
     """
@@ -121,6 +133,11 @@ def clamp(
     return _hooks(EditHook("clamp", site, len(span.basis), change, chosen, removes, per_row, values))
 
 
+def adding(vector: Float[Tensor, " d"]) -> Callable[[Tensor], Tensor]:
+    """The change that adds `vector` to any activation, on that activation's device and in its dtype."""
+    return lambda x: converted(vector, x.device, x.dtype)
+
+
 def _hooks(hook: EditHook) -> HookList:
     check_editable(hook.site)
     if (witness := witness_of(hook.site)) is None:
@@ -140,7 +157,7 @@ def _spanning(subspace: Subspace | Tensor) -> Float[Tensor, "k d"]:
     return torch.atleast_2d(real_tensor("subspace", subspace)).clone()
 
 
-def read_direction(direction: Tensor | Subspace, at: str | None) -> tuple[Float[Tensor, " d"], str]:
+def _vector_and_site(direction: Tensor | Subspace, at: str | None) -> tuple[Float[Tensor, " d"], str]:
     """One vector and its site, from a tensor or a one-dimensional subspace."""
     if isinstance(direction, Subspace):
         span, at = read_subspace(direction, at)
@@ -149,6 +166,14 @@ def read_direction(direction: Tensor | Subspace, at: str | None) -> tuple[Float[
     if vector.ndim == 0 or vector.numel() != vector.shape[-1]:
         raise ValueError(f"direction must be one vector, but has shape {tuple(vector.shape)}.")
     return vector.flatten(), read_site(at)
+
+
+def read_direction(direction: Tensor | Subspace, at: str | None) -> tuple[Float[Tensor, " d"], str]:
+    """The vector, on the CPU, and its site, for an analysis that measures an effect for each unit of it."""
+    vector, site = _vector_and_site(direction, at)
+    if not vector.any():
+        raise ValueError("direction is zero, and steers nothing.")
+    return vector.cpu(), site
 
 
 def read_subspace(subspace: Subspace | Tensor, at: str | None) -> tuple[Subspace, str]:
@@ -169,11 +194,12 @@ def read_site(at: str | None) -> str:
 
 def _rows(value: Tensor, like: Tensor, copies: int = 1) -> Tensor:
     """`value` with a row for each row of the activation, which has that many `copies` of each prompt."""
+    value = converted(value, like.device, like.dtype)
     if value.ndim == 3 and len(value) > 1:
         if len(value) * copies != len(like):
             raise ValueError(
                 f"clamp has a donor batch of {len(value)}, but the pass has a batch of {len(like)}. "
                 "Analyses choose their own batches, so give them one donor row or one vector."
             )
-        return value.to(like).repeat_interleave(copies, 0)
-    return value.to(like) if value.ndim == 1 else value.to(like).expand(len(like), -1, -1)
+        return value.repeat_interleave(copies, 0)
+    return value if value.ndim == 1 else value.expand(len(like), -1, -1)

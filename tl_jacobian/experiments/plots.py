@@ -1,0 +1,45 @@
+"""What the experiments' figures share."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from tl_jacobian.core import plotting
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+    from matplotlib.image import AxesImage
+    from numpy.typing import ArrayLike
+
+_DASHES = (("-", "o"), ("--", "s"), (":", "^"))
+
+
+def labelled(label: str, text: str) -> str:
+    """A title or a legend's entry, after the user's label if there is one."""
+    return f"{label}: {text}" if label else text
+
+
+def show_grid(ax: Axes, values: np.ndarray, style: dict[str, Any], **defaults: Any) -> AxesImage:
+    """`imshow`, with the user's keywords over our `defaults`."""
+    if "norm" in style:  # matplotlib refuses limits beside a norm.
+        defaults = {name: value for name, value in defaults.items() if name not in ("vmin", "vmax")}
+    return ax.imshow(values, **{"aspect": "auto"} | defaults | style)
+
+
+class Series:
+    """One result's lines: a measure, and then its controls. They share a colour, so that results can share an axis."""
+
+    def __init__(self, ax: Axes, label: str, style: dict[str, Any]) -> None:
+        self._ax, self._label, self._style = ax, label, plotting.line_style(style)
+
+    def add(self, kind: int, name: str, x: ArrayLike, y: ArrayLike, error: ArrayLike | None = None, **own: Any) -> None:
+        """`kind` chooses the dashes and the marker. It is 0 for the measure, and 1 or 2 for a control."""
+        dashes, marker = _DASHES[kind]
+        look = {"linestyle": dashes, "marker": marker, "markersize": 4.5} | own | self._style
+        (line,) = self._ax.plot(x, y, label=plotting.legend_label(labelled(self._label, name)), **look)
+        self._style["color"] = line.get_color()
+        if error is not None:
+            self._ax.errorbar(x, y, error, fmt="none", ecolor=line.get_color(), elinewidth=1, capsize=2)
+        plotting.legend(self._ax)
