@@ -42,6 +42,8 @@ from tl_jacobian.logits.generator import GenerationTrace, LinearGenerator
 from tl_jacobian.logits.matrix import LogitMatrix
 from tl_jacobian.logits.samplers import sample_from_corpus, sample_from_model, sample_nonsense
 from tl_jacobian.logits.toy import LowRankToy
+from tl_jacobian.reporting.page import report
+from tl_jacobian.reporting.spreadsheet import write_csv
 from tl_jacobian.steering import ablate, clamp, steer
 from tl_jacobian.worlds import World
 
@@ -106,6 +108,7 @@ __all__ = [
     "prompt_jacobians",
     "read_prompts_file",
     "record_jacobians",
+    "report",
     "residual_communities",
     "sample_from_corpus",
     "sample_from_model",
@@ -120,4 +123,5 @@ __all__ = [
     "train_on_world",
     "untrained_twin",
     "worlds",
+    "write_csv",
 ]

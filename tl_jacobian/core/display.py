@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import html
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING, ClassVar
 
+import numpy as np
 import pandas as pd
 
 if TYPE_CHECKING:
@@ -54,8 +55,8 @@ class Shown:
         return f"{type(self).__name__}({': '.join(filter(None, [self._subject(), self._answer()]))})"
 
     def _repr_html_(self) -> str:
-        subject = f" ({html.escape(self._subject())})" if self._subject() else ""
-        parts = [f"<p><b>{type(self).__name__}</b>{subject}<br>{html.escape(self._answer())}</p>"]
+        subject = f" ({escaped(self._subject())})" if self._subject() else ""
+        parts = [f"<p><b>{type(self).__name__}</b>{subject}<br>{escaped(self._answer())}</p>"]
         if (table := self._preview()) is not None:
             parts.append(table_html(table, PREVIEW_ROWS))
         if provenance := self._provenance():
@@ -63,15 +64,63 @@ class Shown:
         return f'<div class="{NO_MATHEMATICS}">{"".join(parts)}</div>'
 
 
+def visible(text: str) -> str:
+    """`text`, with Python's escapes for line breaks and other characters that would not show."""
+    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
+
+
+def escaped(text: str) -> str:
+    """HTML that shows `text` as written."""
+    return html.escape(visible(text))
+
+
+def flat(table: pd.DataFrame) -> pd.DataFrame:
+    """The table with its index as columns, unless that only numbers the rows."""
+    numbers_rows = not any(table.index.names) and pd.api.types.is_integer_dtype(table.index)
+    if numbers_rows:
+        return table
+    return table.rename_axis([name or "" for name in table.index.names]).reset_index(allow_duplicates=True)
+
+
 def table_html(table: pd.DataFrame, max_rows: int | None) -> str:
-    """A table whose text stays text. Rows beyond `max_rows` are left out of its middle."""
-    return table.to_html(
-        index=any(table.index.names), max_rows=max_rows, float_format="{:.4g}".format, border=0, escape=True
-    )
+    """A table whose text stays text. Rows beyond `max_rows` are left out of its middle.
+
+    pandas' own `to_html` would strip the spaces that tell " the" from "the".
+    """
+    table = flat(table)
+    sides = ["right" if pd.api.types.is_numeric_dtype(dtype) else "left" for dtype in table.dtypes]
+
+    def row(tag: str, values: Iterable[object]) -> str:
+        cells = (
+            f'<{tag} style="text-align:{side};white-space:pre-wrap">{escaped(_cell(value))}</{tag}>'
+            for side, value in zip(sides, values)
+        )
+        return f"<tr>{''.join(cells)}</tr>"
+
+    def rows(part: pd.DataFrame) -> str:
+        return "".join(row("td", values) for values in part.itertuples(index=False))
+
+    if max_rows is None or len(table) <= max_rows + 1:
+        body = rows(table)
+    else:
+        gap = f'<td colspan="{len(sides)}" style="text-align:center">… {len(table) - max_rows:,} more rows …</td>'
+        body = f"{rows(table.head(max_rows - max_rows // 2))}<tr>{gap}</tr>{rows(table.tail(max_rows // 2))}"
+    return f"<table><thead>{row('th', table.columns)}</thead><tbody>{body}</tbody></table>"
+
+
+def _cell(value: object) -> str:
+    if value is None or value is pd.NA:
+        return ""
+    if not isinstance(value, float | np.floating):
+        return str(value)
+    return "" if np.isnan(value) else f"{value:.0f}" if 1e3 <= abs(value) < 1e9 else f"{value:.4g}"
 
 
 def provenance_html(provenance: Provenance) -> str:
-    rows = (f"<tr><th>{html.escape(k)}</th><td>{html.escape(v)}</td></tr>" for k, v in provenance.facts().items())
+    rows = (
+        f'<tr><th style="text-align:left">{escaped(name)}</th><td style="text-align:left">{escaped(fact)}</td></tr>'
+        for name, fact in provenance.facts().items()
+    )
     return f"<details><summary>Provenance</summary><table>{''.join(rows)}</table></details>"
 
 

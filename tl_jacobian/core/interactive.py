@@ -5,14 +5,15 @@ from __future__ import annotations
 import html
 from typing import TYPE_CHECKING
 
+from tl_jacobian.core.display import visible
+
 if TYPE_CHECKING:
     from plotly.graph_objects import Figure
 
 
 def literal(text: str) -> str:
     """Text that plotly will show as written. It reads tags, `$x$` and `%{x}`, and would hide line breaks."""
-    visible = "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
-    return html.escape(visible, quote=False).replace("$", "&#36;").replace("%{", "&#37;{")
+    return html.escape(visible(text), quote=False).replace("$", "&#36;").replace("%{", "&#37;{")
 
 
 def styled(figure: Figure, title: str, subject: str) -> Figure:

@@ -1,0 +1,5 @@
+"""The `tl-jacobian` commands."""
+
+from tl_jacobian.cli.app import main
+
+__all__ = ["main"]
