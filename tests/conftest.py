@@ -45,7 +45,17 @@ def placement(request):
 
 @pytest.fixture(scope="session")
 def pretrained():
-    return functools.cache(lambda name: tj.load_model(name, device="cpu"))
+    """Each real model is loaded once."""
+    return functools.cache(functools.partial(tj.load_model, device="cpu"))
+
+
+@pytest.fixture
+def shared_models(pretrained, monkeypatch):
+    """For code that we do not control, such as examples and demos, `tj.load_model(name)` gives the loaded model."""
+    load = tj.load_model
+    monkeypatch.setattr(
+        tj, "load_model", lambda name, **options: load(name, **options) if options else pretrained(name)
+    )
 
 
 @pytest.fixture

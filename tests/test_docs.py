@@ -14,6 +14,7 @@ EXAMPLES = {name: re.findall(r"```python\n(.*?)```", path.read_text("utf-8"), re
 
 
 @pytest.mark.pretrained
+@pytest.mark.usefixtures("shared_models")
 @pytest.mark.parametrize("page", [name for name, blocks in EXAMPLES.items() if blocks])
 def test_the_examples_run(page, tmp_path, monkeypatch):
     if not models.BRIDGE and page != "README.md":

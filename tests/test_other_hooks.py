@@ -70,9 +70,13 @@ def assert_plain(model, tolerance=1e-9):
     return torch.cat([layers.flatten(), logits.flatten()])
 
 
+@pytest.fixture(scope="module")
+def unhooked():
+    return assert_plain(models.build("gpt2"))
+
+
 @pytest.mark.parametrize("change", CHANGES)
-def test_every_analysis_sees_what_a_plain_pass_sees(model, change):
-    unhooked = assert_plain(model)
+def test_every_analysis_sees_what_a_plain_pass_sees(model, change, unhooked):
     with CHANGES[change](model):
         assert error(assert_plain(model), unhooked) > 1e-3
         (sample,) = {tuple(row) for row in tj.sample_from_model(model, 3, 4, temperature=0, futures=True)}

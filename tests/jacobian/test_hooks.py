@@ -1,5 +1,7 @@
 """Jacobians are those of the model as hooked, and leave it as it was."""
 
+import functools
+
 import pytest
 import torch
 
@@ -44,11 +46,15 @@ HOOKS = {
 }
 
 
+@functools.cache
+def unhooked(name):
+    return reference.mean_layers(models.build(name), PROMPTS)
+
+
 @pytest.mark.parametrize("name", ["gpt2", "llama"])
 @pytest.mark.parametrize("hooks", HOOKS)
 def test_jacobians_honour_hooks(name, hooks):
-    model = models.build(name)
-    plain = reference.mean_layers(model, PROMPTS)
+    model, plain = models.build(name), unhooked(name)
     with model.hooks(fwd_hooks=HOOKS[hooks]):
         expected = reference.mean_layers(model, PROMPTS)
         assert error(plain, expected) > 1e-3

@@ -22,14 +22,15 @@ def detaching(layer, part):
 
 
 def assert_matches_hooks(model, found, parts):
-    def rank(layers):
-        return reference.effective_rank(layers[3] @ layers[2])
+    def rank():
+        third, fourth = (sum(reference.jacobian(model, prompt, n, n + 1) for prompt in RAGGED) for n in (2, 3))
+        return reference.effective_rank(fourth @ third)
 
     table = found.to_frame().set_index(["layer", "part"])
-    assert found.rank == pytest.approx(rank(reference.means(model, RAGGED)[0]), rel=1e-5)
+    assert found.rank == pytest.approx(rank(), rel=1e-5)
     for layer, part in parts:
         with model.hooks(fwd_hooks=detaching(layer, part)):
-            expected = rank(reference.means(model, RAGGED)[0])
+            expected = rank()
         assert table["effective_rank"][layer, part] == pytest.approx(expected, rel=1e-5)
         assert table["change"][layer, part] == pytest.approx(expected - found.rank, abs=1e-4)
 

@@ -1,5 +1,7 @@
 """Each prompt's Jacobian, across tokens, to the logits and frozen, against plain autograd."""
 
+import functools
+
 import numpy
 import pytest
 import torch
@@ -37,20 +39,27 @@ def assert_acts_as(operator, matrices, tolerance):
     assert error(operator.dense(), matrices) < tolerance
 
 
+@functools.cache
+def from_first_and_last_block(name, option_name):
+    model, options = models.build(name), OPTIONS[option_name]
+    layers = options.get("start", 0), options.get("stop", 4) - 1
+    return {layer: expected(model, **{**options, "start": layer}) for layer in layers}
+
+
 @pytest.mark.parametrize("memory", [None, 1e-6])
 @pytest.mark.parametrize("options", OPTIONS)
 @pytest.mark.parametrize("name", ["gpt2", "gemma2"])
 def test_products_means_and_ranks_match_plain_autograd(name, options, memory):
-    model, options = models.build(name), OPTIONS[options]
-    operator, matrices = tj.prompt_jacobians(model, RAGGED, memory=memory, **options), expected(model, **options)
+    model, by_layer, options = models.build(name), from_first_and_last_block(name, options), OPTIONS[options]
+    operator, matrices = tj.prompt_jacobians(model, RAGGED, memory=memory, **options), by_layer[min(by_layer)]
     assert_acts_as(operator, matrices, models.tolerance(name))
     mean = matrices.mean(0)
     for found in (operator.mean(), tj.cumulative_jacobian(model, RAGGED, memory=memory, **options)):
         assert error(found.matrix, mean) < models.tolerance(name)
         assert found.effective_rank() == pytest.approx(reference.effective_rank(mean), rel=1e-5)
         assert found.output_subspace(2).overlap(tj.Subspace(torch.linalg.svd(mean).U[:, :2])) > 1 - 1e-6
-    ranks, last = operator.ranks().to_frame().set_index(["layer", "prompt"]), options.get("stop", 4) - 1
-    for layer, each in ((options.get("start", 0), matrices), (last, expected(model, **{**options, "start": last}))):
+    ranks = operator.ranks().to_frame().set_index(["layer", "prompt"])
+    for layer, each in by_layer.items():
         values = torch.linalg.svdvals(each)
         assert ranks["effective_rank"][layer].tolist() == pytest.approx(
             [*map(reference.effective_rank, each)], rel=1e-5

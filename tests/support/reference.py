@@ -116,5 +116,9 @@ def derivative(model, prompt, start=0, stop=None, position=-1, source=None, to="
     output = streams[stop or model.cfg.n_layers][0, position].flatten()
     if to == "logits":
         output = logits[position] - logits[position].mean()
-    rows = torch.stack([torch.autograd.grad(y, nudges, retain_graph=True)[0][0].flatten(1) for y in output])
+    if any(module._backward_hooks for module in model.hook_dict.values()):  # They cannot all be vectorised.
+        rows = torch.stack([torch.autograd.grad(y, nudges, retain_graph=True)[0] for y in output])
+    else:
+        (rows,) = torch.autograd.grad(output, nudges, torch.eye(len(output)).to(output), is_grads_batched=True)
+    rows = rows[:, 0].flatten(2)
     return rows.sum(1) if source == "all" else rows[:, position if source is None else source]

@@ -29,6 +29,29 @@ class Result(Shown, Savable):
         return _moved(self, torch.device(device))
 
 
+class Solved(Result, tag="SolvedResult"):
+    """A result that rests in one place, usually the CPU, and sends a matrix at a time to `device` to be solved.
+
+    A subclass declares `device` as an InitVar, which `dataclasses.replace` keeps and a file leaves out.
+    """
+
+    provenance: Provenance
+
+    def to(self: Same, device: Device) -> Same:
+        """A copy with its tensors on `device`, such as "cuda" or "cpu", where its spectra are then computed too.
+
+        MPS has no float64 and no eigensolvers, so for it that work, and any float64 tensor, stays on the CPU.
+        """
+        return dataclasses.replace(super().to(device), device=device)  # type: ignore[type-var]
+
+    def _solve_on(self, device: Device | None, home: Tensor) -> None:
+        vars(self)["device"] = precise_device(home.device if device is None else device)
+
+    @property
+    def _device(self) -> torch.device:
+        return vars(self)["device"]
+
+
 def _moved(value: Any, device: torch.device) -> Any:
     if isinstance(value, Tensor):
         return value.to(precise_device(device) if value.dtype in (torch.float64, torch.complex128) else device)
