@@ -1,29 +1,42 @@
 """Surgery and the profile, against the textbook loops in SciPy."""
 
+from functools import partial
+
 import numpy as np
 from scipy import linalg
 
 import tl_jacobian as tj
-from benchmarks.harness import compare, report, seconds
+from benchmarks.harness import QUIET, compare, seconds
 
 DOSES = np.linspace(0, 2, 9).tolist()
 
 
-def run(bench):
-    stack = tj.layer_jacobians(bench.model, bench.tokens(16, 32), stop=3 if bench.small else None, progress=False)
+def run(bench, orders=("unsorted", "descending")):
+    stack = _stack(bench)
     matrices = stack.matrices.double().numpy()
-    for order in ("unsorted", "descending"):
-        ours = seconds(lambda o=order: tj.schur_surgery(stack, doses=DOSES, orders=[o], controls=(), progress=False))
-        theirs = seconds(lambda o=order: textbook_surgery(matrices, o != "unsorted"))
-        report(f"schur_surgery, nine doses, {order}", "complex Schur, rebuilt at each dose", ours, theirs)
-    everything = seconds(lambda: tj.schur_surgery(stack, progress=False))
-    report("schur_surgery, three orders and both controls", "the same loop, one order, no controls", everything, theirs)
+    for order in orders:
+        compare(
+            f"schur_surgery, nine doses, {order}",
+            "complex Schur, rebuilt at each dose",
+            partial(tj.schur_surgery, stack, doses=DOSES, orders=[order], controls=(), **QUIET),
+            partial(textbook_surgery, matrices, order != "unsorted"),
+        )
     compare(
         "profile",
         "eigvals and svd in SciPy",
-        lambda: tj.JacobianStack(matrices).profile(progress=False),
+        lambda: tj.JacobianStack(stack.matrices).profile(**QUIET),  # A fresh stack, with nothing cached.
         lambda: textbook_profile(matrices),
+        budget=12,
     )
+
+
+def default_surgery(bench):
+    stack = _stack(bench)
+    print(f"schur_surgery, three orders and both controls: {seconds(lambda: tj.schur_surgery(stack, **QUIET)):.0f} s")
+
+
+def _stack(bench):
+    return tj.layer_jacobians(bench.model, bench.tokens(16, 32), stop=3 if bench.small else None, **QUIET)
 
 
 def textbook_surgery(matrices, sort):

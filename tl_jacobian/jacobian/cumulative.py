@@ -39,6 +39,8 @@ class Solved(Result):
     A subclass declares `device` as an InitVar, which `dataclasses.replace` keeps and a file leaves out.
     """
 
+    provenance: Provenance
+
     def to(self: Same, device: Device) -> Same:
         """A copy with its tensors on `device`, such as "cuda" or "cpu", where its spectra are then computed too.
 
@@ -52,6 +54,9 @@ class Solved(Result):
     @property
     def _device(self) -> torch.device:
         return vars(self)["device"]
+
+    def _subject(self) -> str:
+        return describe_subject(self.provenance)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -152,9 +157,6 @@ class CumulativeJacobian(Solved, tag="CumulativeJacobian", added_options=ADDED_O
         names = ["matrix"] if self.compact is None else ["matrix", "compact"]
         return {name: weighted_mean([(getattr(part, name), part.n_prompts) for part in parts]) for name in names}
 
-    def _subject(self) -> str:
-        return self.provenance.subject() + describe_options(self.provenance)
-
     def _is_quick(self) -> bool:
         rows, columns = self.matrix.shape if self.compact is None else self.compact.shape
         rank = min(rows, columns) if self.kept is None else self.kept.shape[1]
@@ -180,6 +182,10 @@ class CumulativeJacobian(Solved, tag="CumulativeJacobian", added_options=ADDED_O
 
 def describe_blocks(layers: range) -> str:
     return f"blocks {layers[0]} to {layers[-1]}" if len(layers) > 1 else f"block {layers[0]}"
+
+
+def describe_subject(provenance: Provenance) -> str:
+    return provenance.subject() + describe_options(provenance)
 
 
 def describe_options(provenance: Provenance) -> str:

@@ -5,13 +5,14 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import pandas as pd
 
 from tl_jacobian.core.result import Table
 from tl_jacobian.core.uncertainty import margin
 from tl_jacobian.jacobian import plots
+from tl_jacobian.jacobian.cumulative import describe_subject
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -30,7 +31,7 @@ HOW_TO_RUN = {"random": 'controls=["random"]', "untrained": "untrained=, the sta
 
 @dataclass(frozen=True, eq=False, repr=False)
 class DoseResponse(Table, tag="DoseResponse"):
-    """Effective rank by `variant`, `order` and `dose`.
+    """What `schur_surgery` found. Its table has the `effective_rank` by `variant`, `order` and `dose`.
 
     For the random control it is the mean over draws, and `spread` is their standard deviation.
     `normal_ranks` gives the rank at dose 0 for each order, and `rank` is the stack's own. `anchors` has the rows
@@ -40,6 +41,11 @@ class DoseResponse(Table, tag="DoseResponse"):
     rank: float
     normal_ranks: dict[str, float]
     anchors: pd.DataFrame | None = None
+
+    _reading: ClassVar[str] = (
+        "Dose 1 is the model, and dose 0 removes each layer's non-normal part N. The paper's claim needs all three "
+        "legs: the rank is higher at 0, a random N raises it further, and an untrained model's curve is flat."
+    )
 
     @property
     def effects(self) -> dict[str, str]:
@@ -98,9 +104,15 @@ class DoseResponse(Table, tag="DoseResponse"):
             lines.append("Only one eigenvalue order was tried, and other orders may disagree.")
         return "\n".join(lines)
 
-    def plot(self, ax: Axes | None = None) -> Axes:
-        """Every variant's rank against the dose, with a colour for each order and the verdicts as the title."""
-        return plots.dose_response(self.table, self._headlines(), ax)
+    def plot(self, ax: Axes | None = None, *, label: str = "", **style: Any) -> Axes:
+        """Draw every variant's rank against the dose, with a colour for each order and the verdicts as the title.
+
+        Args:
+            ax: the axes to draw on, which are returned. By default, those of a new figure.
+            label: a name to put before this response's verdicts and legend entries.
+            style: matplotlib's keywords for the lines.
+        """
+        return plots.dose_response(self.table, self._headlines(), ax, self._subject(), label, style)
 
     def _headlines(self) -> list[str]:
         lines = [f"{CLAIMS[leg]}: {verdict}" for leg, verdict in self.verdicts.items()]
@@ -134,10 +146,17 @@ class DoseResponse(Table, tag="DoseResponse"):
         else:
             yield "not run", ""
 
-    def __repr__(self) -> str:
+    def _subject(self) -> str:
+        return describe_subject(self.provenance)
+
+    def _answer(self) -> str:
+        normal = dict.fromkeys(f"{bound(self.normal_ranks.values()):.1f}" for bound in (min, max))
+        orders = " in one order" if len(self.normal_ranks) == 1 else ""
         verdicts = "; ".join(f"{leg}: {verdict}" for leg, verdict in self.verdicts.items())
-        orders = ", one order" if len(self.normal_ranks) == 1 else ""
-        return f"DoseResponse({self.provenance.model}{orders}. Legs of the claim: {verdicts}.)"
+        return f"rank {self.rank:.1f}, and {' to '.join(normal)} without N{orders}. Legs of the claim: {verdicts}"
+
+    def _preview(self) -> pd.DataFrame:
+        return self.legs()
 
 
 def _holds(condition: bool) -> str:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING, Any, ClassVar, Literal
 
 import pandas as pd
 import torch
@@ -16,7 +16,8 @@ from tl_jacobian.core.checks import check_choice
 from tl_jacobian.core.result import Table
 from tl_jacobian.core.spectrum import gram_spectrum
 from tl_jacobian.core.threads import side_by_side
-from tl_jacobian.jacobian.cumulative import describe_options, rescaled
+from tl_jacobian.jacobian import plots
+from tl_jacobian.jacobian.cumulative import describe_options, describe_subject, rescaled
 from tl_jacobian.jacobian.linearise.linearised import Linearised
 
 if TYPE_CHECKING:
@@ -27,38 +28,54 @@ Measure = Literal["effective_rank", "stable_rank"]
 
 @dataclass(frozen=True, eq=False, repr=False)
 class PromptRanks(Table, tag="PromptRanks"):
-    """For each `prompt`, the `effective_rank` and `stable_rank` of its own Jacobian from each `layer` to the end."""
+    """For each `prompt`, the `effective_rank` and `stable_rank` of its own Jacobian from each `layer` to the end.
+
+    `d_model` is the width of the stream, which bounds them.
+    """
+
+    d_model: int | None = None
+
+    _reading: ClassVar[str] = (
+        "Each prompt has a Jacobian of its own. Its effective rank counts the directions of a small change that "
+        "survive from a block to the end, and can be far below the rank of the mean over prompts."
+    )
 
     def quartiles(self, measure: Measure = "effective_rank") -> pd.DataFrame:
-        """By layer, the `lower` quartile, the `median` and the `upper` quartile over the prompts."""
+        """By layer, the `lower` quartile, the `median` and the `upper` quartile of `measure` over the prompts."""
         check_choice("measure", measure, ("effective_rank", "stable_rank"))
         by_layer = self.table.groupby("layer")[measure]
         return pd.DataFrame(
             {name: by_layer.quantile(q) for name, q in (("lower", 0.25), ("median", 0.5), ("upper", 0.75))}
         )
 
-    def plot(self, ax: Axes | None = None, *, measure: Measure = "effective_rank", label: str = "") -> Axes:
-        """The median of `measure` against the first block, in a band that holds the middle half of the prompts."""
-        table, origin = self.quartiles(measure), self.provenance
-        title = f"Single-prompt Jacobians of {origin.model}, {origin.n_prompts} prompts"
-        ax = plotting.axes(
-            ax, "first block", f"{measure.replace('_', ' ')} (median and quartiles)", title, whole_x=True
-        )
-        label = label or describe_options(origin).removeprefix(", ") or "in the stream"
-        (line,) = ax.plot(table.index, table["median"], marker="o", label=plotting.legend_label(label))
-        ax.fill_between(table.index, table["lower"], table["upper"], color=line.get_color(), alpha=0.25, linewidth=0)
-        ax.update_datalim([(table.index[0], 0)])
-        ax.autoscale_view()
-        plotting.legend(ax)
-        return ax
+    def plot(
+        self, ax: Axes | None = None, *, measure: Measure = "effective_rank", label: str = "", **style: Any
+    ) -> Axes:
+        """Draw the median against the first block, in a band that holds the middle half of the prompts.
 
-    def __repr__(self) -> str:
-        origin, table = self.provenance, self.quartiles()
+        Args:
+            ax: the axes to draw on, which are returned. By default, those of a new figure.
+            measure: which rank.
+            label: the line's name in the legend. By default it names the options of the run.
+            style: matplotlib's keywords for the line.
+        """
+        table, title = self.quartiles(measure), "Jacobians of single prompts, from a block to the end"
+        ax = plotting.axes(ax, "first block", measure.replace("_", " "), title, subject=self._subject(), whole_x=True)
+        label = label or f"median prompt{describe_options(self.provenance)}"
+        band = (table["lower"], table["upper"], "middle half of the prompts")
+        return plots.rank_curve(ax, table["median"], label, band, self.d_model, style)
+
+    def _subject(self) -> str:
+        return describe_subject(self.provenance)
+
+    def _answer(self) -> str:
+        table = self.quartiles()
         lower, median, upper = table.iloc[0]
-        return (
-            f"PromptRanks({origin.model}, {origin.n_prompts} prompts{describe_options(origin)}: median effective rank "
-            f"{median:.1f} from block {table.index[0]}, quartiles {lower:.1f} to {upper:.1f})"
-        )
+        rank = f"{median:.1f}" + (f" of {self.d_model:,}" if self.d_model else "")
+        return f"median effective rank {rank} from block {table.index[0]}, quartiles {lower:.1f} to {upper:.1f}"
+
+    def _preview(self) -> pd.DataFrame:
+        return self.quartiles()
 
 
 def rank_rows(batch: Linearised, dtype: torch.dtype) -> list[tuple[int, int, float, float]]:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
@@ -11,7 +11,8 @@ from jaxtyping import Complex, Inexact, Int
 from torch import Tensor
 
 from tl_jacobian.core.checks import check_choice, real_tensor
-from tl_jacobian.core.devices import widened
+from tl_jacobian.core.devices import CPU, widened
+from tl_jacobian.jacobian.single import multiply
 
 Order = Literal["unsorted", "descending", "ascending"]
 ORDERS: tuple[Order, ...] = ("unsorted", "descending", "ascending")
@@ -23,19 +24,16 @@ Square = Complex[Tensor, "d d"]
 
 @dataclass(frozen=True)
 class SchurForm:
-    """`normal` is QΛQᴴ, and `departure` is QNQᴴ, so they add up to the matrix."""
+    """The unitary `basis` Q, the `eigenvalues` on Λ's diagonal, and the Frobenius norm of N, its `departure`."""
 
     basis: Square
-    normal: Square
-    departure: Square
+    eigenvalues: Complex[Tensor, " d"]
+    departure: float
 
-    @classmethod
-    def of(cls, matrix: Inexact[Tensor, "d d"], basis: Square, eigenvalues: Tensor) -> SchurForm:
-        normal = (basis * eigenvalues) @ basis.mH
-        return cls(basis, normal, matrix - normal)
-
-    def at(self, dose: float) -> Square:
-        return torch.add(self.normal, self.departure, alpha=dose)
+    def normal(self, dtype: torch.dtype) -> Square:
+        """QΛQᴴ. The rest of the matrix is QNQᴴ."""
+        basis = self.basis.to(dtype)
+        return multiply(basis * self.eigenvalues.to(dtype), basis.mH)
 
 
 def check_doses(doses: Sequence[float]) -> list[float]:
@@ -52,22 +50,58 @@ def check_orders(orders: Sequence[str]) -> list[Order]:
     return [ORDERS[ORDERS.index(name)] for name in names]
 
 
-def decompose(matrix: Inexact[Tensor, "d d"], orders: Sequence[str]) -> Iterator[SchurForm]:
-    """The form in each order. The sorted orders share one eigendecomposition."""
+def decompose(matrix: Inexact[Tensor, "d d"], orders: Sequence[str]) -> dict[str, SchurForm]:
+    """The form in each order, in double precision on the matrix's device.
+
+    torch has no Schur routine, so the orders share one eigendecomposition, which an accelerator can do. Where its
+    eigenvectors are too near to dependent, SciPy takes over on the CPU.
+    """
+    if not orders:
+        return {}
     matrix = widened(matrix)
-    eigen = None
+    values, vectors = eigenvectors(matrix)
+    forms = {}
     for order in orders:
-        if order != "unsorted":
-            values, vectors = eigen = eigen or torch.linalg.eig(matrix)
-            ranking = _ranking(values, order)
-            # The first j eigenvectors span an invariant subspace, so their QR factor triangularises J.
-            basis = torch.linalg.qr(vectors[:, ranking]).Q
-            triangle = basis.mH @ matrix.to(basis.dtype) @ basis
-            residual = triangle.tril() - values[ranking].diag()
-            if residual.norm() <= MAX_RESIDUAL * matrix.norm():
-                yield SchurForm.of(matrix, basis, triangle.diagonal())
-                continue
-        yield _by_lapack(matrix, order)
+        ranking = slice(None) if order == "unsorted" else _ranking(values, order)
+        forms[order] = _by_qr(matrix, values[ranking], vectors[:, ranking]) or _by_lapack(matrix, order)
+    return forms
+
+
+def eigenvectors(matrix: Inexact[Tensor, "d d"]) -> tuple[Complex[Tensor, " d"], Inexact[Tensor, "d d"]]:
+    """Eigenvalues and eigenvectors. A real matrix gets real columns: x and y stand for the pair x − iy and x + iy."""
+    values, vectors = torch.linalg.eig(matrix)
+    return values, vectors if matrix.is_complex() else torch.where(values.imag < 0, vectors.imag, vectors.real)
+
+
+def _by_qr(matrix: Inexact[Tensor, "d d"], values: Complex[Tensor, " d"], vectors: Tensor) -> SchurForm | None:
+    """The first j eigenvectors span an invariant subspace, so their QR factor triangularises J. None if it does not.
+
+    Real arithmetic is four times cheaper. It leaves a 2 x 2 block for each conjugate pair, which a rotation finishes.
+    """
+    first = ((values.imag > 0) & (not matrix.is_complex())).nonzero()[:, 0]
+    if not torch.equal(values.roll(-1)[first], values[first].conj()):  # A repeated pair has been sorted apart.
+        return None
+    pairs = torch.stack([first, first + 1], 1)
+    blocks = pairs[:, :, None], pairs[:, None, :]
+    basis, triangle = torch.linalg.qr(vectors)
+    leading = triangle[blocks][:, :, 0] - 1j * triangle[blocks][:, :, 1]
+    a, b = (leading / leading.norm(dim=1, keepdim=True)).unbind(1)
+    rotations = torch.stack([a, -b.conj(), b, a.conj()], 1).unflatten(1, (2, 2))
+
+    triangle = basis.mH @ matrix @ basis
+    rotated = rotations.mH @ triangle[blocks].to(values.dtype) @ rotations
+    diagonal = triangle.diagonal().to(values.dtype, copy=True)
+    diagonal[pairs] = rotated.diagonal(dim1=1, dim2=2)
+    triangle[blocks] = rotated.abs().to(triangle.dtype)  # Only norms are taken from here on.
+    if not triangle.tril(-1).norm() + (diagonal - values).norm() <= MAX_RESIDUAL * matrix.norm():
+        return None
+    departure = float(triangle.triu_(1).norm())
+    del triangle
+
+    columns = basis.T.to(values.dtype)
+    for some, turns in zip(pairs.tensor_split(8), rotations.tensor_split(8)):  # In parts, to spare memory.
+        columns[some] = turns.mT @ columns[some]
+    return SchurForm(columns.T, diagonal, departure)
 
 
 def _ranking(values: Complex[Tensor, " d"], order: str) -> Int[Tensor, " d"]:
@@ -92,10 +126,12 @@ def _by_lapack(matrix: Inexact[Tensor, "d d"], order: str) -> SchurForm:
         triangle, basis = linalg.rsf2csf(triangle, basis)
     if order != "unsorted":
         current = list(range(len(matrix)))
-        for place, wanted in enumerate(_ranking(torch.tensor(triangle.diagonal()), order).tolist()):
+        for place, wanted in enumerate(_ranking(torch.tensor(triangle.diagonal(), device=CPU), order).tolist()):
             found = current.index(wanted)
             triangle, basis, _ = linalg.lapack.ztrexc(
                 triangle, basis, found + 1, place + 1, overwrite_a=True, overwrite_q=True
             )
             current.insert(place, current.pop(found))
-    return SchurForm.of(matrix, *(torch.tensor(x, device=matrix.device) for x in (basis, triangle.diagonal())))
+    upper = torch.from_numpy(triangle)
+    values = upper.diagonal().to(matrix.device, copy=True)
+    return SchurForm(torch.from_numpy(basis).to(matrix.device), values, float(upper.triu_(1).norm()))

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import InitVar, dataclass, field, replace
-from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from functools import cached_property, partial
+from typing import TYPE_CHECKING, Any, ClassVar, TypeVar
 
 import pandas as pd
 import torch
@@ -13,17 +13,22 @@ from jaxtyping import Complex, Inexact
 from torch import Tensor
 
 from tl_jacobian.core.checks import check_int, real_tensor
-from tl_jacobian.core.devices import Device, widened
+from tl_jacobian.core.devices import Device, precise_device, widened
+from tl_jacobian.core.display import QUICK_FLOPS
+from tl_jacobian.core.limits import free_memory
 from tl_jacobian.core.provenance import Provenance
-from tl_jacobian.core.spectrum import Spectrum, gram_spectrum
+from tl_jacobian.core.runs import progress_bar
+from tl_jacobian.core.spectrum import Spectrum
+from tl_jacobian.core.threads import in_rounds, round_size
 from tl_jacobian.host.lens import jacobian_lens_class
-from tl_jacobian.jacobian import plots, profile, schur
+from tl_jacobian.jacobian import plots, profile, schur, single
 from tl_jacobian.jacobian.cumulative import (
     PRODUCT,
     UNCHAINED_PRODUCT,
     CumulativeJacobian,
     Solved,
     check_not_carried,
+    describe_blocks,
     rescaled,
     weighted_mean,
 )
@@ -34,14 +39,24 @@ if TYPE_CHECKING:
     from matplotlib.axes import Axes
     from matplotlib.figure import Figure
 
+Found = TypeVar("Found")
+HostLens = Any  # TransformerLens's JacobianLens, which older hosts lack.
+SOLVING = 128  # The most working memory that a solver takes, in bytes for each entry of its matrix.
+
 
 @dataclass(frozen=True, eq=False, repr=False)
 class JacobianStack(Solved, tag="JacobianStack", added_options=ADDED_OPTIONS):
-    """`matrices[i]` is the mean Jacobian of block `start + i`, skip included, with outputs as rows.
+    """The mean Jacobian of each block, from `layer_jacobians`. `JacobianStack(matrices)` takes any square matrices.
 
-    `JacobianStack(matrices)` makes one from any square matrices, with no model. `depth` is the model's
-    number of blocks, and `chains` says whether they talk through the token's stream alone. `carried` lists the
-    blocks into which a hook brings a tensor from an earlier one. `groups` has the mean of each group of prompts.
+    Attributes:
+        matrices: `matrices[i]` belongs to block `start + i`. It includes the skip, and has outputs as rows.
+        start: the first block.
+        depth: the model's number of blocks.
+        chains: whether the blocks talk through the token's stream alone, so that their product is a derivative.
+        carried: the blocks into which a hook brings a tensor from an earlier one.
+        groups: the mean of each group of prompts, for error bars.
+        device: where spectra, profiles and surgery run, a layer at a time: the model's device, or else that of the
+            matrices. It is not saved, so a reopened stack works on the CPU until it is moved with `to`.
     """
 
     matrices: Inexact[Tensor, "layer d_out d_in"]
@@ -52,6 +67,11 @@ class JacobianStack(Solved, tag="JacobianStack", added_options=ADDED_OPTIONS):
     carried: tuple[int, ...] = ()
     groups: Groups | None = None
     device: InitVar[Device | None] = None
+
+    _reading: ClassVar[str] = (
+        "The effective rank counts the directions of a small change that survive from a block to the end. Read it "
+        "against d_model, and against the same measurement on an untrained twin."
+    )
 
     def __post_init__(self, device: Device | None) -> None:
         matrices = self.matrices
@@ -64,6 +84,7 @@ class JacobianStack(Solved, tag="JacobianStack", added_options=ADDED_OPTIONS):
 
     @property
     def n_prompts(self) -> int:
+        """The number of prompts in the mean, or 0 for your own matrices."""
         return self.provenance.n_prompts
 
     @property
@@ -74,9 +95,15 @@ class JacobianStack(Solved, tag="JacobianStack", added_options=ADDED_OPTIONS):
     def cumulative(
         self, start: int | None = None, stop: int | None = None, *, truncate: int | None = None
     ) -> CumulativeJacobian:
-        """J_{stop−1} ⋯ J_start in float64, by default over the whole stack.
+        """The product of the mean Jacobians, J_{stop−1} ⋯ J_start, in float64, as a `CumulativeJacobian`.
 
-        `truncate` keeps only that rank after each product, as the paper does with 512.
+        Args:
+            start, stop: the blocks, as a range. By default, the whole stack.
+            truncate: keep only this rank after each product, as the paper does with 512.
+
+        Example:
+            >>> product = tj.layer_jacobians(model, prompts).cumulative(start=2)
+            >>> rank, channel = product.effective_rank(), product.input_subspace(4)
         """
         first, last = self.layers.start, self.layers.stop
         start = check_int("start", first if start is None else start, first, last - 1)
@@ -93,8 +120,7 @@ class JacobianStack(Solved, tag="JacobianStack", added_options=ADDED_OPTIONS):
 
     def cumulative_ranks(self) -> pd.Series:
         """By layer, the effective rank of the product from that layer to the end."""
-        ranks = [spectrum.effective_rank() for spectrum in self.cumulative_spectra]
-        return pd.Series(ranks, pd.Index(self.layers, name="layer"), name="cumulative_effective_rank")
+        return self._by_layer(self._ranks, "cumulative_effective_rank")
 
     def rank_errors(self) -> pd.Series:
         """The standard error of `cumulative_ranks()`, by layer, from leaving out one group of prompts at a time.
@@ -102,10 +128,10 @@ class JacobianStack(Solved, tag="JacobianStack", added_options=ADDED_OPTIONS):
         It shows how much the rank would change on another sample of the same size, and not how the rank grows with
         the sample: see `convergence_curve`. The stack must come from `layer_jacobians(..., groups=8)`.
         """
-        return pd.Series(self._rank_errors, pd.Index(self.layers, name="layer"), name="rank_error", copy=True)
+        return self._by_layer(self._rank_errors, "rank_error")
 
     def stability(self, k: int, start: int | None = None) -> float:
-        """How far two halves of the prompts agree on the top-k input subspace, from block `start` to the end.
+        """How far two halves of the prompts agree on the top `k` input directions, from block `start` to the end.
 
         It is their overlap: 1 if the directions are settled, and k / d_model by chance. With twice the prompts, the
         whole sample's directions are somewhat steadier. The stack must come from `layer_jacobians(..., groups=8)`.
@@ -116,40 +142,55 @@ class JacobianStack(Solved, tag="JacobianStack", added_options=ADDED_OPTIONS):
     @cached_property
     def cumulative_spectra(self) -> tuple[Spectrum, ...]:
         """By layer, the spectrum of the product from that layer to the end, up to scale."""
-        return tuple(
-            Spectrum(torch.linalg.svdvals(product)) for _, product in self._products(self.layers, rescale=True)
-        )[::-1]
+        products = (product for _, product in self._products(self.layers, rescale=True))
+        found = self._solve_each(torch.linalg.svdvals, products)
+        return tuple(Spectrum(values, subject=self._subject()) for values in found)[::-1]
 
     def profile(self, *, k: int | None = None, progress: bool = True) -> pd.DataFrame:
-        """A row of spectral measures for each layer; docs/jacobians.md defines the columns.
+        """Spectral measures of each layer.
 
-        `self_alignment` compares the top `k` directions: by default an eighth of them, and at most 32.
+        Args:
+            k: how many directions `self_alignment` compares: by default an eighth of them, and at most 32.
+            progress: show a progress bar.
+
+        Returns:
+            A row for each `layer`, with its `effective_rank` and the `cumulative_effective_rank` from it to the end;
+            its `spectral_radius`, `spectral_norm` and `condition_number`; `henrici`, its departure from normality, from
+            0 to 1; `self_alignment`, the overlap of its top input and output directions, beside
+            `self_alignment_chance`; and the `complex_fraction` of its eigenvalues.
+
+        Example:
+            >>> table = tj.layer_jacobians(model, prompts).profile()
         """
-        d_model = self.matrices.shape[1]
-        k = check_int("k", min(32, max(1, d_model // 8)) if k is None else k, 1, d_model)
+        k = check_int("k", min(32, max(1, self._d_model // 8)) if k is None else k, 1, self._d_model)
         if k not in self._profiles:
-            table, vars(self)["eigenvalues"] = profile.measure(self.matrices, self.layers, k, progress)
-            table.insert(2, "cumulative_effective_rank", self.cumulative_ranks().to_numpy())
-            self._profiles[k] = table
+            ranks = self._ranks
+            with progress_bar(len(self.layers), "Profile", "layer", progress) as bar:
+                rows, eigenvalues = zip(*self._solve_each(partial(profile.measure, k=k), self.matrices, bar.update))
+            table = pd.DataFrame(rows)
+            table.insert(0, "layer", self.layers)
+            table.insert(2, "cumulative_effective_rank", ranks)
+            self._profiles[k], vars(self)["eigenvalues"] = table, torch.stack(eigenvalues)
         return self._profiles[k].copy()
 
     @cached_property
     def eigenvalues(self) -> Complex[Tensor, "layer d"]:
-        return torch.stack([torch.linalg.eigvals(widened(matrix)).cpu() for matrix in self.matrices])
+        """Each layer's eigenvalues, in no particular order, on the CPU."""
+        return torch.stack(self._solve_each(profile.eigenvalues, self.matrices))
 
-    def operated(self, dose: float, order: str = "descending") -> JacobianStack:
-        """The complex stack Q(Λ + dose·N)Qᴴ, which has the same eigenvalues. See `schur_surgery`."""
-        (dose,), _ = schur.check_doses([dose]), schur.check_orders([order])
-        matrices = torch.empty_like(self.matrices, dtype=torch.complex128)
-        for layer, matrix in enumerate(self.matrices):
-            (form,) = schur.decompose(matrix, [order])
-            matrices[layer] = form.at(dose)
+    def operated(self, dose: float, order: schur.Order = "descending") -> JacobianStack:
+        """The complex stack Q(Λ + `dose`·N)Qᴴ, with the same eigenvalues, in this `order`. See `schur_surgery`."""
+        (dose,), (order,) = schur.check_doses([dose]), schur.check_orders([order])
+        matrices = torch.empty(self.matrices.shape, dtype=torch.complex128, device=precise_device(self.matrices.device))
+        for result, matrix in zip(matrices, self.matrices):
+            wide = widened(matrix, self._device)
+            result.copy_((1 - dose) * schur.decompose(wide, [order])[order].normal(result.dtype) + dose * wide)
         operations = (*self.provenance.options.get("surgery", ()), (dose, order))
         return replace(
             self, matrices=matrices, groups=None, provenance=self.provenance.with_options(surgery=operations)
         )
 
-    def to_jacobian_lens(self) -> Any:
+    def to_jacobian_lens(self) -> HostLens:
         """The host's `JacobianLens`, for its token readout and steering, with these matrices in place of its fit.
 
         Its layer ℓ starts at the output of block ℓ, so it gets the product from block ℓ + 1 to the end.
@@ -159,7 +200,7 @@ class JacobianStack(Solved, tag="JacobianStack", added_options=ADDED_OPTIONS):
             raise ValueError("a lens needs a model's own Jacobians, up to the last of at least two blocks.")
         if not self.chains or "center_writing_weights" in origin.processing:
             raise ValueError("a lens needs raw weights, and blocks whose Jacobians chain.")
-        lens, products = jacobian_lens_class(), dict(self._products(self.layers))
+        lens = jacobian_lens_class()
         metadata = {
             "model_name": origin.model,
             "target_layer": self.layers[-1],
@@ -169,33 +210,61 @@ class JacobianStack(Solved, tag="JacobianStack", added_options=ADDED_OPTIONS):
             "context": origin.options["context"],
             "hooks": list(origin.hooks),
         }
-        matrices = {layer - 1: product for layer, product in products.items() if layer}
-        return lens(matrices, n_prompts=self.n_prompts, d_model=self.matrices.shape[1], metadata=metadata)
+        matrices = {layer - 1: product.cpu() for layer, product in self._products(self.layers) if layer}
+        return lens(matrices, n_prompts=self.n_prompts, d_model=self._d_model, metadata=metadata)
 
     def to_frame(self) -> pd.DataFrame:
+        """The table that `profile()` gives."""
         return self.profile()
 
-    def plot(self, ax: Axes | None = None, *, label: str = "") -> Axes:
-        """The cumulative effective rank against the layer where the product starts, with its error if it has one."""
-        ranks = self.cumulative_ranks()
-        ax = plots.rank_by_depth(ranks, ax, label)
-        if self.groups is not None:
-            errors, colour = self.rank_errors(), ax.lines[-1].get_color()
-            ax.fill_between(ranks.index, ranks - errors, ranks + errors, color=colour, alpha=0.25, linewidth=0)
-            ax.set_ylabel("effective rank (band: ± 1 standard error)")
-        return ax
+    def plot(self, ax: Axes | None = None, *, label: str = "", **style: Any) -> Axes:
+        """Draw the cumulative effective rank against the block where the product starts, and return the axes.
 
-    def plot_profile(self) -> Figure:
-        """Every column of `profile` against depth."""
-        return plots.profiles({"": self.profile()})
+        A stack with groups gets a band of one standard error.
 
-    def plot_eigenvalues(self) -> Figure:
-        """Each layer's eigenvalues in the complex plane."""
-        return plots.eigenvalues(self.eigenvalues, self.layers)
+        Args:
+            ax: the axes to draw on. By default, those of a new figure.
+            label: the line's name in the legend.
+            style: matplotlib's keywords for the line.
+        """
+        errors = None if self.groups is None else self.rank_errors()
+        return plots.rank_by_depth(
+            self.cumulative_ranks(), ax, label, errors=errors, d_model=self._d_model, subject=self._subject(), **style
+        )
 
-    def plot_spectra(self, ax: Axes | None = None) -> Axes:
-        """The cumulative spectrum from each layer to the end."""
-        return plots.cumulative_spectra(self.cumulative_spectra, self.layers, ax)
+    def plot_profile(self, **style: Any) -> Figure:
+        """A new figure of every column of `profile` against depth. `style` is matplotlib's keywords for the lines."""
+        return plots.profiles({"": self.profile()}, self._subject(), style)
+
+    def plot_eigenvalues(self, **style: Any) -> Figure:
+        """A new figure of each layer's eigenvalues in the complex plane. `style` is matplotlib's, for the points."""
+        return plots.eigenvalues(self.eigenvalues, self.layers, self._subject(), style)
+
+    def plot_spectra(self, ax: Axes | None = None, *, label: str = "", **style: Any) -> Axes:
+        """Draw the spectrum of the product from each block to the end, coloured by block, and return the axes.
+
+        `ax`, `label` and `style` are as in `plot`. Tell two stacks apart by `linestyle=`.
+        """
+        return plots.cumulative_spectra(self.cumulative_spectra, self.layers, ax, label, style)
+
+    @property
+    def _d_model(self) -> int:
+        return self.matrices.shape[1]
+
+    def _by_layer(self, values: Sequence[float], name: str) -> pd.Series:
+        return pd.Series(values, pd.Index(self.layers, name="layer"), name=name)
+
+    def _solve_each(
+        self, solve: Callable[[Tensor], Found], matrices: Iterable[Tensor], tick: Callable[[], Any] = lambda: None
+    ) -> list[Found]:
+        """`solve` of each matrix, on the stack's device."""
+        size = round_size(self._device, SOLVING * self._d_model**2, free_memory(self._device) // 4)
+        found = []
+        with single.unrounded(self._device):
+            for result in in_rounds(solve, (matrix.to(self._device) for matrix in matrices), size):
+                found.append(result)
+                tick()
+        return found
 
     def _products(
         self, layers: range, *, rescale: bool = False, truncate: int | None = None
@@ -220,12 +289,14 @@ class JacobianStack(Solved, tag="JacobianStack", added_options=ADDED_OPTIONS):
         return self.groups
 
     @cached_property
-    def _rank_errors(self) -> list[float]:
-        def ranks(matrices: Tensor) -> list[float]:
-            products = self._with(matrices)._products(self.layers, rescale=True)
-            return [gram_spectrum(p.mH @ p).effective_rank() for _, p in products][::-1]
+    def _ranks(self) -> list[float]:
+        products = (product for _, product in self._products(self.layers, rescale=True))
+        rank_of = partial(single.effective_rank, try_single=single.is_single(self.matrices))
+        return self._solve_each(rank_of, products)[::-1]
 
-        return self._groups().standard_error(ranks)
+    @cached_property
+    def _rank_errors(self) -> list[float]:
+        return self._groups().standard_error(lambda matrices: self._with(matrices)._ranks)
 
     @cached_property
     def _profiles(self) -> dict[int, pd.DataFrame]:
@@ -241,15 +312,41 @@ class JacobianStack(Solved, tag="JacobianStack", added_options=ADDED_OPTIONS):
             "groups": merge_groups([part.groups for part in parts]),
         }
 
-    def _answer(self) -> str:
-        return f"{len(self.layers)} blocks"
+    @property
+    def _multiplies(self) -> bool:
+        return not set(self.carried) & set(self.layers[1:])
 
-    def __repr__(self) -> str:
-        d_model, layers = self.matrices.shape[1], self.layers
-        shape = f"blocks {layers[0]} to {layers[-1]}, {d_model} x {d_model}"
-        if not self.n_prompts:
-            return f"JacobianStack({shape})"
-        origin = self.provenance
-        context = f"{origin.options['context']} context" + (", operated" if "surgery" in origin.options else "")
-        context += f", frozen {' and '.join(frozen)}" if (frozen := origin.options.get("freeze")) else ""
-        return f"JacobianStack({origin.model}, {shape}, mean of {self.n_prompts} prompts, {context}, {origin.route})"
+    def _known(self) -> list[pd.Series]:
+        """The cumulative ranks and their errors, as far as they are cached or quick."""
+        flops = 6 * len(self.layers) * self._d_model**3
+        if not self._multiplies or not ("_ranks" in vars(self) or flops <= QUICK_FLOPS):
+            return []
+        if self.groups is None or not ("_rank_errors" in vars(self) or flops * (1 + len(self.groups)) <= QUICK_FLOPS):
+            return [self.cumulative_ranks()]
+        return [self.cumulative_ranks(), self.rank_errors()]
+
+    def _answer(self) -> str:
+        blocks, known = describe_blocks(self.layers), self._known()
+        if not self._multiplies:
+            return f"{blocks}, which do not multiply, because a hook goes around some; call tj.cumulative_jacobian"
+        if not known:
+            return f"{blocks}, d_model {self._d_model:,}; call cumulative_ranks() for the rank of their product"
+        rank = " ± ".join(f"{series.iloc[0]:.1f}" for series in known)
+        caveat = "" if self.chains else ", and is not a derivative"
+        return f"{blocks}, whose product has effective rank {rank} of {self._d_model:,}{caveat}"
+
+    def _preview(self) -> pd.DataFrame | None:
+        return pd.concat(known, axis=1) if (known := self._known()) else None
+
+    def _prepare(self) -> None:
+        if self._multiplies:
+            self.cumulative_ranks()
+            if self.groups is not None:
+                self.rank_errors()
+
+    def _plots(self) -> Iterator[Axes]:
+        if self._multiplies:
+            yield self.plot()
+            yield self.plot_spectra()
+            yield self.plot_profile().axes[0]
+        yield self.plot_eigenvalues().axes[0]
