@@ -1,9 +1,11 @@
 """How time and memory grow, and a model with Llama 3.1 8B's blocks. Each memory figure has a fresh process."""
 
 import multiprocessing
+import os
 import subprocess
 import sys
 from concurrent.futures import ProcessPoolExecutor
+from unittest import mock
 
 import torch
 import transformers
@@ -11,6 +13,11 @@ from transformer_lens.model_bridge.sources import build_bridge_from_module
 
 import tl_jacobian as tj
 from benchmarks.harness import Bench, forward, report, seconds, with_peak
+
+
+def in_fresh_process(function, *args):
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(function, *args).result()
 
 
 def measure(name, prose, work, n, length):
@@ -28,13 +35,26 @@ def growth(bench):
         ("logit_matrix", (bench.count(64), 24), (10 * bench.count(64), 24)),
     ]
     for work, *sizes in cases:
-        results = []
-        for size in sizes:
-            with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-                results.append(pool.submit(measure, bench.name, bench.prose, work, *size).result())
+        results = [in_fresh_process(measure, bench.name, bench.prose, work, *size) for size in sizes]
         usual, tenfold = (f"{n} x {length} tokens" for n, length in sizes)
         for small, large, unit in zip(*results, ("s", "GB")):
             report(f"{work}, {tenfold}", usual, large, small, unit)
+
+
+def measure_surgery(d_model, memory, options):
+    torch.manual_seed(0)
+    stack = tj.JacobianStack(torch.randn(2, d_model, d_model).div_(3 * d_model**0.5) + torch.eye(d_model))
+    tj.schur_surgery(tj.JacobianStack(stack.matrices[:, :64, :64]), progress=False)  # Loads the solvers.
+    return with_peak(lambda: tj.schur_surgery(stack, memory=memory, progress=False, **options))[1:]
+
+
+def surgery_memory(bench, d_model=1024, **options):
+    """The default surgery on two random layers. All it holds grows as d², and so does its budget: 8 GB at d = 4,096."""
+    memory = 8 * (d_model / 4096) ** 2
+    # glibc returns a freed block to the system only if it is large, as every matrix is at d = 4,096.
+    with mock.patch.dict(os.environ, MALLOC_MMAP_THRESHOLD_=str(2 * d_model**2)):
+        time, peak = in_fresh_process(measure_surgery, d_model, memory, options)
+    print(f"surgery at d = {d_model:,} with memory={memory:g}: peak {peak:.2f} GB above the stack, {time:.0f} s")
 
 
 def imports(bench):

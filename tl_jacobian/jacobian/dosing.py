@@ -22,10 +22,10 @@ from tl_jacobian.jacobian.cumulative import rescaled
 from tl_jacobian.jacobian.single import Square
 
 N_PROBES = 4
-# Working memory, in bytes for each entry of a layer: to decompose one, and to hold it with its three forms.
-DECOMPOSING, DECOMPOSED = 128, 56
-# Applying a layer takes this many temporary matrices of the products' size.
-TEMPORARIES = 9
+# Measured working memory, in bytes for each entry of a layer: to decompose one, to hold it with its three forms, and to
+# apply one to products of each dtype.
+DECOMPOSING, DECOMPOSED = 144, 64
+APPLYING = {torch.complex64: 104, torch.complex128: 128}
 
 Probes = Complex[Tensor, "d probe"]
 
@@ -56,12 +56,12 @@ class Plan(NamedTuple):
 
 def needed_bytes(d_model: int, dtype: torch.dtype, plan: Plan) -> int:
     """The peak working memory of a pass whose products have this dtype."""
-    applying = plan.n_layers * DECOMPOSED + TEMPORARIES * dtype.itemsize
+    applying = plan.n_layers * DECOMPOSED + APPLYING[dtype]
     return max(plan.n_layers * DECOMPOSING, applying) * d_model**2 + plan.n_products * _product_bytes(d_model, dtype)
 
 
 def _product_bytes(d_model: int, dtype: torch.dtype) -> int:
-    return d_model**2 * dtype.itemsize + 8 * d_model * N_PROBES * torch.complex128.itemsize
+    return d_model**2 * dtype.itemsize + 4 * d_model * N_PROBES * torch.complex128.itemsize
 
 
 def plan_passes(d_model: int, dtype: torch.dtype, n_products: int, device: torch.device, budget: int) -> Plan:

@@ -41,7 +41,7 @@ if TYPE_CHECKING:
 
 Found = TypeVar("Found")
 HostLens = Any  # TransformerLens's JacobianLens, which older hosts lack.
-SOLVING = 128  # The most working memory that a solver takes, in bytes for each entry of its matrix.
+SOLVING = 80  # The most working memory that a solver takes, in bytes for each entry of its matrix.
 
 
 @dataclass(frozen=True, eq=False, repr=False)
