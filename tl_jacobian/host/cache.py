@@ -10,6 +10,7 @@ import torch
 from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
+from tl_jacobian.core.devices import CPU
 from tl_jacobian.core.fallback import Failed
 from tl_jacobian.host.layout import Layout
 from tl_jacobian.host.model import Host
@@ -68,8 +69,8 @@ class CachedPass:
         self.host = host
         new = torch.ones(tokens.shape, dtype=torch.bool, device=host.device)
         self.real = new if past is None else torch.cat([past.real, new], 1)
-        offset = torch.zeros(len(tokens), 1, dtype=torch.long) if past is None else past.real.sum(1, keepdim=True).cpu()
-        positions = offset + (torch.arange(tokens.shape[1]) if visible is None else visible.sum(-1) - 1)
+        offset = self.real.sum(1, keepdim=True).cpu() - tokens.shape[1]
+        positions = offset + (torch.arange(tokens.shape[1], device=CPU) if visible is None else visible.sum(-1) - 1)
         layout = Layout(positions, positions.amax(1) + 1, 0 if past is None else past.width)
         self.options: dict[str, Any] = {"layout": layout}
         if host.is_bridge:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from functools import partial
 
@@ -9,6 +10,8 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
+from tl_jacobian.core.checks import check_between
+from tl_jacobian.core.devices import CPU, widened
 from tl_jacobian.core.fallback import Failed, agree, attempt
 from tl_jacobian.host.batching import batches
 from tl_jacobian.host.cache import CachedPass, Past
@@ -67,7 +70,7 @@ class Continuation:
         filler = tuple(token for prompt in self.prompts for token in prompt[::-1])
         filler = (filler * ahead)[:ahead]
         for row in {0, len(prompts) - 1} if not past.real.all() else {0}:
-            prompt, tokens = prompts[int(self._order[row])], torch.tensor([filler])
+            prompt, tokens = prompts[int(self._order[row])], torch.tensor([filler], device=CPU)
             plain = Independence(partial(all_states, predictor), prompt + filler, predictor.model_dtype, predictor.host)
             found = predictor.states(
                 tokens, **CachedPass(predictor.host, tokens, past.select(slice(row, row + 1))).options
@@ -82,7 +85,7 @@ class Continuation:
 
     def _run_whole_prompts(self, *, cached: bool) -> None:
         predictor, order, states, pasts = self.predictor, [], [], []
-        for rows, tokens in batches(self.prompts, predictor.batch_tokens(None) if self._stacks else 1, pad=False):
+        for rows, tokens in batches(self.prompts, predictor.batch_tokens if self._stacks else 1, pad=False):
             this = CachedPass(predictor.host, tokens) if cached and predictor.host else None
             found = predictor.states(tokens, **(this.options if this else {}))[0, :, -1].clone()
             pasts += [this.extended()] if this else []
@@ -93,19 +96,42 @@ class Continuation:
                     return self._run_whole_prompts(cached=False)
             states.append(found)
             order += rows
-        self._order = torch.tensor(order)
+        self._order = torch.tensor(order, device=CPU)
         self.states = torch.cat(states)[self._order.argsort()]
         self._past = Past.join(pasts) if pasts else None
 
 
-def draw(logits: Float[Tensor, "... vocab"], temperature: float, generator: torch.Generator) -> Int[Tensor, "..."]:
-    """A token from each softmax. A temperature of 0 is greedy."""
-    if not temperature >= 0:
-        raise ValueError(f"temperature must be at least 0, but got {temperature!r}.")
-    if logits.isnan().any():
+def check_temperature(temperature: float) -> float:
+    return check_between("temperature", temperature, 0, math.inf)
+
+
+def draw(logits: Float[Tensor, "row vocab"], temperature: float, generator: torch.Generator) -> Int[Tensor, " row"]:
+    """A token from each softmax, on the CPU. A temperature of 0 is greedy.
+
+    It picks a block of about √vocab tokens and then a token in it, so that little leaves the model's device, and a
+    seed gives the same tokens on any device.
+    """
+    peaks, likeliest = logits.max(-1, keepdim=True)
+    if not peaks.isfinite().all():
         raise ValueError("the logits are not finite. Check the weights and the active hooks.")
-    if not temperature:
-        return logits.argmax(-1).cpu()
-    cumulative = (logits / temperature).softmax(-1).cpu().cumsum(-1, dtype=torch.float64)
-    uniform = torch.rand(*logits.shape[:-1], 1, generator=generator, dtype=torch.float64)
-    return torch.searchsorted(cumulative, uniform * cumulative[..., -1:], right=True)[..., 0]
+    if temperature < torch.finfo(logits.dtype).tiny:
+        return likeliest[:, 0].cpu()
+    size = math.isqrt(logits.shape[1])
+    weights = (logits - peaks).div_(temperature).exp_()
+    blocks = torch.nn.functional.pad(weights, (0, -logits.shape[1] % size)).unflatten(1, (-1, size))
+    uniform = torch.rand(len(logits), 1, generator=generator, dtype=torch.float64, device=CPU)
+    block, uniform = _locate(blocks.sum(-1), uniform)
+    token, _ = _locate(blocks[torch.arange(len(logits), device=CPU), block], uniform)
+    return block * size + token
+
+
+def _locate(
+    weights: Float[Tensor, "row part"], shares: Float[Tensor, "row 1"]
+) -> tuple[Int[Tensor, " row"], Float[Tensor, "row 1"]]:
+    """Which part lies at this share of each row's total weight, and at what share of its own weight."""
+    weights = widened(weights, CPU)
+    ends = weights.cumsum(1)
+    places = shares * ends[:, -1:]
+    part = torch.searchsorted(ends, places, right=True)
+    within = 1 - (ends.gather(1, part) - places) / weights.gather(1, part)
+    return part[:, 0], within.clamp(0, 1 - 1e-15)

@@ -3,35 +3,69 @@
 from __future__ import annotations
 
 import math
+from collections import Counter
 from collections.abc import Sequence
+from dataclasses import replace
+from itertools import chain
 from typing import Any, Literal
 
 import torch
-from jaxtyping import Float
+from jaxtyping import Float, Int
 from torch import Tensor
 
 from tl_jacobian.core.checks import check_between, check_fits
-from tl_jacobian.core.runs import digest
+from tl_jacobian.core.devices import precise_device
+from tl_jacobian.core.runs import progress_bar
 from tl_jacobian.host.prompts import Prompts, Tokens, read_prompt, read_prompts
-from tl_jacobian.logits.compute import logit_matrix, read_futures
+from tl_jacobian.logits.columns import Entries, read_columns, top_tokens
+from tl_jacobian.logits.compute import describe, fill, read_futures
+from tl_jacobian.logits.decomposition import row_root
 from tl_jacobian.logits.generator import LinearGenerator
-from tl_jacobian.logits.matrix import LogitMatrix, row_root
-from tl_jacobian.logits.predictors import open_predictor
+from tl_jacobian.logits.grid import Grid
+from tl_jacobian.logits.predictors import Predictor, open_predictor
+from tl_jacobian.logits.samplers import start_tokens
 
 FOLDS = 5
 # Candidate penalties, as shares of the references' largest squared singular value.
 RIDGES = (0.0, *(10.0 ** (power / 2) for power in range(-20, 1)))
 
+Root = Float[Tensor, "reference+target column"]
+
 
 def fit_linear_generator(
-    model: Any, target: Prompts, references: Prompts, futures: Prompts, **options: Any
+    model: Any,
+    target: Prompts,
+    references: Prompts,
+    futures: Prompts,
+    *,
+    columns: int | Literal["all"] = "all",
+    ridge: float | None = None,
+    memory: float | None = None,
+    progress: bool = True,
 ) -> LinearGenerator:
-    """Fit c, so that the logits after `target` + f are Σ cᵢ · (the logits after referenceᵢ + f).
+    """Fit c, so that the logits after the target and a future f are Σ cᵢ · (the logits after referenceᵢ and f).
 
-    f ranges over `futures` and all their prefixes. The options are those of `fit_linear_generators`.
+    The result can then continue the target while showing the model only the references.
+
+    Args:
+        model: a TransformerLens model, or any function from tokens to logits.
+        target: the prompt whose continuation is to be generated.
+        references: the prompts that the model will be shown instead.
+        futures: the continuations to fit on, with all their prefixes.
+        columns: how many of each future's likeliest tokens to fit on, or "all". The one-step baseline always gets the
+            whole vocabulary: it has one future, and on a few columns it would lose even at that step.
+        ridge: the penalty, as a share of the references' largest squared singular value. By default it is chosen on
+            held-out futures, and the baseline, which has no future to hold out, has none.
+        memory: gigabytes of working memory for the passes and their logits. By default, a quarter of what is free.
+            The least squares take about 160 · references² bytes more.
+        progress: show a bar if it takes over a second.
+
+    Example:
+        >>> generator = tj.fit_linear_generator(model, prompts[0], prompts[1:9], [" and", " but then"])
+        >>> trace = generator.trace(model, 4)
     """
-    tokens = read_prompt(open_predictor(model), target, "target")
-    return fit_linear_generators(model, [tokens], references, futures, **options)[0]
+    predictor = open_predictor(model, memory=memory)
+    return _fit(predictor, [read_prompt(predictor, target, "target")], references, futures, columns, ridge, progress)[0]
 
 
 def fit_linear_generators(
@@ -45,63 +79,56 @@ def fit_linear_generators(
     memory: float | None = None,
     progress: bool = True,
 ) -> list[LinearGenerator]:
-    """A generator for each target, with the references run once for all of them.
+    """A `LinearGenerator` for each target, with the references run once for all of them.
 
     Args:
-        targets: the prompts whose continuations are to be generated.
-        references: the prompts that the model will be shown instead.
-        futures: the continuations to fit on, with all their prefixes.
-        columns: the tokens to fit on, as in `logit_matrix`. The one-step baseline always gets the whole vocabulary:
-            it has one future, and on a few columns it would lose even at the step that it was fitted on.
-        ridge: the penalty, as a share of the references' largest squared singular value. By default each target's
-            is chosen on held-out futures, and the baseline, which has no future to hold out, has none.
-        memory: as in `logit_matrix`.
+        targets: the prompts whose continuations are to be generated. Each gets its own default ridge.
+        model, references, futures, columns, ridge, memory, progress: as in `fit_linear_generator`.
+
+    Example:
+        >>> first, second = tj.fit_linear_generators(model, prompts[:2], prompts[2:10], [" and", " but then"])
     """
-    predictor = open_predictor(model)
+    predictor = open_predictor(model, memory=memory)
+    wanted = read_prompts(predictor, targets, noun="target")
+    return _fit(predictor, wanted, references, futures, columns, ridge, progress)
+
+
+def _fit(
+    predictor: Predictor,
+    targets: list[Tokens],
+    references: Prompts,
+    futures: Prompts,
+    columns: Any,
+    ridge: float | None,
+    progress: bool,
+) -> list[LinearGenerator]:
     if ridge is not None:
         ridge = check_between("ridge", ridge, 0, math.inf)
-    wanted = read_prompts(predictor, targets, noun="target")
     known = read_prompts(predictor, references, noun="reference")
-    rows = known + wanted
+    rows, n = known + targets, len(known)
     ends = read_futures(predictor, futures, rows, prefixes=True)
+    ids = read_columns(columns, len(ends), predictor.d_vocab_out)
     check_fits(
-        f"fitting {len(wanted):,} targets on {len(known):,} references",
-        8 * len(rows) * (4 * FOLDS * len(rows) + 3 * len(RIDGES) * len(wanted)),
+        f"fitting {len(targets):,} targets on {n:,} references",
+        8 * len(rows) * (4 * FOLDS * len(rows) + 3 * len(RIDGES) * len(targets)),
         "Pass fewer references or targets.",
+        precise_device(predictor.device),
     )
+    with predictor.measuring():
+        token_ids = top_tokens(predictor, [start_tokens(predictor)], ends, ids) if isinstance(ids, int) else ids
+        provenance = describe(predictor, rows, ends, token_ids).with_options(at=None)
+        folds, first_step, grid = _roots(predictor, rows, ends, token_ids, progress)
+        grid.warn_if_slow(stacklevel=4)
+        if token_ids is not None:
+            first_step = _roots(predictor, rows, [()], None, progress)[1]
 
-    def build(some: Sequence[Tokens], columns: Any) -> LogitMatrix:
-        return logit_matrix(model, rows, some, columns=columns, memory=memory, progress=progress)
-
-    # Each fold shrinks to a few columns with the same inner products, which is all that least squares needs.
-    def shrunk(entries: Tensor) -> Tensor:
-        return row_root([entries.flatten(1)], len(rows))
-
-    whole_vocabulary = isinstance(columns, str)
-    if whole_vocabulary and (predictor.readout is None or predictor.readout.softcap):
-        # These have no narrow form of each future's logits, so their folds are built apart.
-        folds = [shrunk(build([ends[index] for index in fold], columns).entries) for fold in _folds(ends)]
-        matrix = build([()], "all")
-        first_step = matrix.entries
-    else:
-        matrix = build(ends, columns)
-        folds = [shrunk(matrix.entries[:, fold]) for fold in _folds(ends)]
-        first_step = matrix.entries[:, ends.index(())] if whole_vocabulary else build([()], "all").entries
-
-    floor = 16 * torch.finfo(predictor.dtype).eps
+    ridges, errors = [ridge or 0.0] * len(targets), [None] * len(targets)
     if ridge is None and len(folds) > 1:
-        errors = torch.zeros(len(RIDGES), len(wanted), dtype=torch.float64)
-        for index, held_out in enumerate(folds):
-            fits = _solve(torch.cat(folds[:index] + folds[index + 1 :], 1), len(known), RIDGES, floor)
-            errors += (fits @ held_out[: len(known)] - held_out[len(known) :]).square().sum(-1)
-        ridges = [RIDGES[best] for best in errors.argmin(0).tolist()]
-    else:
-        ridges = [ridge or 0.0] * len(wanted)
+        ridges, errors = _choose_ridges(folds, n)
     distinct = sorted(set(ridges))
-    extended = _solve(torch.cat(folds, 1), len(known), distinct, floor)
-    (one_step,) = _solve(shrunk(first_step), len(known), [ridge or 0.0], floor)
-
-    provenance = matrix.provenance.with_options(futures=digest(ends))
+    extended = _solve(torch.cat(folds, 1), n, distinct, predictor.dtype).cpu()
+    (one_step,) = _solve(first_step, n, [ridge or 0.0], predictor.dtype).cpu()
+    provenance = replace(provenance, route=grid.route, routes=grid.passed_over)
     return [
         LinearGenerator(
             extended[distinct.index(chosen), number].clone(),
@@ -109,26 +136,76 @@ def fit_linear_generators(
             target,
             tuple(known),
             provenance.with_options(ridge=chosen),
+            error,
         )
-        for number, (target, chosen) in enumerate(zip(wanted, ridges))
+        for number, (target, chosen, error) in enumerate(zip(targets, ridges, errors))
     ]
 
 
-def _folds(futures: Sequence[Tokens]) -> list[list[int]]:
-    """Futures with one first token stay together, so that none is held out from its own prefixes."""
-    firsts = {first: number for number, first in enumerate(dict.fromkeys(future[:1] for future in futures))}
-    folds = [[i for i, f in enumerate(futures) if firsts[f[:1]] % FOLDS == fold] for fold in range(FOLDS)]
-    return [fold for fold in folds if fold]
+def _roots(
+    predictor: Predictor,
+    rows: Sequence[Tokens],
+    ends: Sequence[Tokens],
+    token_ids: Int[Tensor, "future column"] | None,
+    progress: bool,
+) -> tuple[list[Root], Root, Grid]:
+    """Each fold of the logit matrix, the empty future's part of it, and the grid that took the slowest route.
+
+    Least squares needs only the rows' inner products, so each part shrinks to at most a column for each row. The
+    matrix is never whole: it is built for as many futures at a time as half the budget holds.
+    """
+    # Futures with one first token stay together, so that none is held out from its own prefixes.
+    fold_of = {first: number % FOLDS for number, first in enumerate(dict.fromkeys(future[:1] for future in ends))}
+    # In this order each fold is one slice, and the empty future comes first.
+    order = sorted(range(len(ends)), key=lambda i: ((fold_of[ends[i][:1]] - fold_of[()]) % FOLDS, ends[i]))
+    width = Entries(predictor, token_ids).width
+    step = max(1, predictor.budget // 2 // (len(rows) * width * predictor.dtype.itemsize))
+    chunks = [order[start : start + step] for start in range(0, len(order), step)]
+    folds: dict[int, list[Root]] = {fold: [] for fold in fold_of.values()}
+    grids = []
+    with progress_bar(len(chunks) * len(rows), "Logits", "history", progress) as bar:
+        for chunk in chunks:
+            grids.append(grid := Grid(predictor, rows, [ends[index] for index in chunk]))
+            entries = Entries(predictor, None if token_ids is None else token_ids[chunk])
+            values = torch.zeros(1, len(rows), len(chunk), width, dtype=predictor.dtype, device=predictor.device)
+            sum(fill(values, grid, entries, None, bar.update, chunk))
+            if chunk is chunks[0]:
+                first_step = row_root(entries.blocks(values[0, :, :1]), predictor.device)
+            sizes = Counter(fold_of[future[:1]] for future in grid.futures)
+            for fold, part in zip(sizes, values[0].split(list(sizes.values()), 1)):
+                folds[fold] = [row_root(chain(folds[fold], entries.blocks(part)), predictor.device)]
+            del values, part
+    return [root for (root,) in folds.values()], first_step, max(grids, key=lambda grid: len(grid.passed_over))
+
+
+def _choose_ridges(folds: Sequence[Root], n_references: int) -> tuple[list[float], list[Any]]:
+    """For each target, the ridge with the least held-out error, and that error as a share of the references' mean's."""
+    errors = baseline = folds[0].new_zeros(())
+    for index, fold in enumerate(folds):
+        references, targets = fold[:n_references], fold[n_references:]
+        # Single precision is enough to choose between ridges, whatever the model's.
+        fits = _solve(torch.cat([*folds[:index], *folds[index + 1 :]], 1), n_references, RIDGES, torch.float32)
+        errors = errors + (fits @ references - targets).square().sum(-1)
+        baseline = baseline + (references.mean(0) - targets).square().sum(-1)
+    least, best = errors.min(0)
+    return [RIDGES[index] for index in best.tolist()], (least / baseline).nan_to_num(1.0).tolist()
 
 
 def _solve(
-    rows: Float[Tensor, "reference+target column"], n_references: int, ridges: Sequence[float], floor: float
+    rows: Root, n_references: int, ridges: Sequence[float], dtype: torch.dtype
 ) -> Float[Tensor, "ridge target reference"]:
-    """Ridge regression by SVD. Directions below `floor` are rounding, as between duplicates, and are dropped.
+    """Ridge regression on logits of this `dtype`. Directions below its rounding, as between duplicates, are dropped.
 
-    `core.regression` works from a scatter matrix, which would lose half the digits, and it fits an intercept.
+    A float64 Gram matrix keeps every digit of float32 logits, and its eigenvectors cost a tenth of an SVD.
+    `core.regression` always uses one, which would lose half the digits of float64 logits, and it fits an intercept.
     """
-    left, values, right = torch.linalg.svd(rows[:n_references], full_matrices=False)
-    penalties = torch.tensor(ridges, dtype=torch.float64)[:, None] * values[0] ** 2
-    inverse = torch.where(values > floor * values[0], values / (values**2 + penalties), 0)
-    return ((rows[n_references:] @ right.T) * inverse[:, None]) @ left.T
+    references, targets = rows[:n_references], rows[n_references:]
+    if dtype == torch.float64 or 2 * rows.shape[1] < n_references:
+        left, values, right = torch.linalg.svd(references, full_matrices=False)
+        squares, overlaps = values**2, (targets @ right.T) * values
+    else:
+        squares, left = torch.linalg.eigh(references @ references.T)
+        overlaps = (targets @ references.T) @ left
+    penalties = rows.new_tensor(ridges)[:, None] * squares.max()
+    inverse = torch.where(squares > (16 * torch.finfo(dtype).eps) ** 2 * squares.max(), 1 / (squares + penalties), 0)
+    return (overlaps * inverse[:, None]) @ left.T

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Literal
+from collections.abc import Generator, Iterator, Sequence
+from contextlib import closing
+from dataclasses import dataclass, replace
+from functools import reduce
+from typing import Any, ClassVar
 
 import pandas as pd
 import torch
@@ -12,56 +14,34 @@ from jaxtyping import Float, Int
 from torch import Tensor
 
 from tl_jacobian.core.checks import check_int, seeded
+from tl_jacobian.core.devices import CPU, converted
+from tl_jacobian.core.display import count
 from tl_jacobian.core.divergence import kl_divergence
 from tl_jacobian.core.provenance import Provenance
-from tl_jacobian.core.result import Table
+from tl_jacobian.core.result import Result
 from tl_jacobian.core.runs import progress_bar
-from tl_jacobian.core.storage import Savable
 from tl_jacobian.host.prompts import Prompts, Tokens, read_prompt, token_text
-from tl_jacobian.logits import plots
-from tl_jacobian.logits.columns import centred
-from tl_jacobian.logits.continuation import Continuation, draw
-from tl_jacobian.logits.predictors import Predictor, open_predictor
-
-if TYPE_CHECKING:
-    from matplotlib.axes import Axes
+from tl_jacobian.logits.columns import centred, widest
+from tl_jacobian.logits.continuation import Continuation, check_temperature, draw
+from tl_jacobian.logits.plots import DISTRIBUTIONS, METHODS
+from tl_jacobian.logits.predictors import Predictor, open_predictor, rows_at_once
+from tl_jacobian.logits.texts import decoded
+from tl_jacobian.logits.trace import GenerationTrace
 
 SHORT_CONTEXT = 5
 SHOWN_TOKENS = 10
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class GenerationTrace(Table, tag="GenerationTrace"):
-    """Each step of one linear generation, against the truth and both baselines.
+class LinearGenerator(Result, tag="LinearGenerator"):
+    """Next-token logits for a target prompt, as Σ coefficientsᵢ · (the logits after referenceᵢ).
 
-    `candidates` has the likeliest tokens of each step, with their probability under the three distributions.
-    """
-
-    tokens: Int[Tensor, " step"]
-    candidates: pd.DataFrame
-
-    def plot(self, ax: Axes | None = None, *, measure: Literal["tv", "kl"] = "tv") -> Axes:
-        """The distance to the truth at each step: "tv" for total variation, or "kl"."""
-        return plots.distances(self.table, measure, ax)
-
-    def plot_step(self, step: int, ax: Axes | None = None) -> Axes:
-        """The true, extended and one-step distributions of the next token."""
-        step = check_int("step", step, 0, len(self.tokens) - 1)
-        return plots.distributions(self.candidates[self.candidates["step"] == step], step, ax)
-
-    def __repr__(self) -> str:
-        fit, one_step, short = self.table[["kl", "kl_one_step", "kl_short_context"]].sum()
-        return (
-            f"GenerationTrace({self.provenance.model}, one sample of {len(self.tokens)} tokens, summed KL {fit:.3g}; "
-            f"one-step fit {one_step:.3g}, five-token context {short:.3g})"
-        )
-
-
-@dataclass(frozen=True, eq=False, repr=False)
-class LinearGenerator(Savable, tag="LinearGenerator"):
-    """Next-token logits for the target, as Σ coefficientsᵢ · (the logits after referenceᵢ).
-
-    `one_step_coefficients` are the baseline that is fitted on the whole vocabulary after the empty future.
+    Attributes:
+        coefficients: the fit on every future.
+        one_step_coefficients: the baseline, which is fitted on the whole vocabulary after the empty future alone.
+        target, references: the token ids of each.
+        held_out_error: the fit's squared error on futures that it was not fitted on, as a share of the error of the
+            references' mean. It is None if no futures were held out, as when `ridge` is given.
     """
 
     coefficients: Float[Tensor, " reference"]
@@ -69,89 +49,113 @@ class LinearGenerator(Savable, tag="LinearGenerator"):
     target: Tokens
     references: tuple[Tokens, ...]
     provenance: Provenance
+    held_out_error: float | None = None
+
+    _reading: ClassVar[str] = (
+        "The references' logits, weighted by these coefficients, stand in for the target's. An error well below that "
+        "of the references' plain mean shows that the weights carry something of the target."
+    )
 
     def next_logits(self, model: Any, continuation: Prompts = ()) -> Float[Tensor, " vocab"]:
-        """The centred logits after the target and `continuation`, without running the target."""
+        """The centred logits after the target and `continuation`, on the CPU. `model` runs only the references."""
         predictor = open_predictor(model)
         tokens = read_prompt(predictor, continuation, "continuation", continuation=True)
         self._check(predictor, self.references, len(tokens))
         with predictor.measuring():
             run = Continuation(predictor, [reference + tokens for reference in self.references])
-            return _combine(predictor, self.coefficients[None], run.states)[0]
+            return _combine(predictor, self.coefficients[None], run.states)[0].cpu()
 
     def generate(
         self, model: Any, n_tokens: int, *, temperature: float = 1.0, seed: int = 0, progress: bool = True
     ) -> Int[Tensor, " step"]:
-        """Sample a continuation of the target. The model sees the references and never the target."""
-        predictor = open_predictor(model)
-        n_tokens = check_int("n_tokens", n_tokens, 1)
-        self._check(predictor, self.references, n_tokens - 1)
-        generator = seeded(seed)
-        tokens: list[Tensor] = []
-        with predictor.measuring(), progress_bar(n_tokens, "Generating", "token", progress) as bar:
-            run = Continuation(predictor, self.references)
-            for _ in range(n_tokens):
-                if tokens:
-                    run.extend(tokens[-1])
-                tokens.append(draw(_combine(predictor, self.coefficients[None], run.states), temperature, generator))
-                bar.update()
-        return torch.cat(tokens)
+        """Sample a continuation of the target, as token ids. The model sees the references and never the target.
+
+        Args:
+            model: the model that the generator was fitted on.
+            n_tokens: how many tokens to generate.
+            temperature: divides the logits. At 0 the likeliest token is taken.
+            seed: fixes the sample.
+            progress: show a bar if it takes over a second.
+
+        Example:
+            >>> generator = tj.fit_linear_generator(model, prompts[0], prompts[1:9], [" and", " but then"])
+            >>> text = model.tokenizer.decode(generator.generate(model, 4))
+        """
+        steps = self._steps(open_predictor(model), self.references, n_tokens, temperature, seed, progress)
+        return torch.cat([token for token, _, _ in steps])
 
     def trace(
         self, model: Any, n_tokens: int, *, temperature: float = 1.0, seed: int = 0, progress: bool = True
     ) -> GenerationTrace:
-        """Generate as `generate` does, and also run the target, to measure each step. See `compare`."""
+        """Generate as `generate` does, and also run the target, to measure each step against the truth.
+
+        Args:
+            model, n_tokens, temperature, seed, progress: as in `generate`, which gives the same tokens.
+        """
         predictor = open_predictor(model)
-        prompts = (*self.references, self.target)
-        n_tokens = check_int("n_tokens", n_tokens, 1)
-        self._check(predictor, prompts, n_tokens - 1)
-        generator = seeded(seed)
-        both = torch.stack([self.coefficients, self.one_step_coefficients])
+        steps = self._steps(predictor, (*self.references, self.target), n_tokens, temperature, seed, progress)
         lead = self.target[:1] if self.target[0] == predictor.bos else ()
-        tokens: list[Tensor] = []
-        rows, candidates = [], []
-        with predictor.measuring(), progress_bar(n_tokens, "Comparing", "token", progress) as bar:
-            run = Continuation(predictor, prompts)
-            for step in range(n_tokens):
-                if tokens:
-                    run.extend(tokens[-1])
-                short = torch.tensor([lead + run.prompts[-1][len(lead) :][-SHORT_CONTEXT:]])
-                fits = _combine(predictor, both, run.states[:-1])
-                real = predictor.logits(torch.stack([run.states[-1], predictor.states(short)[0, 0, -1]])).cpu()
-                truth, short_context, extended, one_step = torch.cat([real, fits]).double().log_softmax(-1)
-                tokens.append(draw(fits[:1], temperature, generator))
-                row = {"step": step, "token": token_text(predictor, int(tokens[-1]))}
-                for suffix, guess in (
-                    ("", extended),
-                    ("_one_step", one_step),
-                    ("_short_context", short_context),
-                ):
-                    row[f"kl{suffix}"] = max(0.0, float(kl_divergence(truth, guess)))
-                    row[f"tv{suffix}"] = float((truth.exp() - guess.exp()).abs().sum() / 2)
-                rows.append(row)
-                shown = torch.stack([truth, extended, one_step]).exp()
-                top = shown.amax(0).topk(min(SHOWN_TOKENS, len(truth))).indices
-                for token in top[truth[top].argsort(descending=True)].tolist():
-                    candidates.append((step, token_text(predictor, token), *shown[:, token].tolist()))
-                bar.update()
+        tokens, rows, candidates = [], [], []
+        with closing(steps):
+            for step, (token, fits, run) in enumerate(steps):
+                short = torch.tensor([lead + run.prompts[-1][len(lead) :][-SHORT_CONTEXT:]], device=CPU)
+                real = predictor.logits(torch.stack([run.states[-1], predictor.states(short)[0, 0, -1]]))
+                # The truth, and then each of METHODS.
+                log_probs = widest(torch.cat([real[:1], fits, real[1:]])).log_softmax(-1)
+                tokens.append(token)
+                rows.append({"step": step, "token": token_text(predictor, int(token)), **_distances(log_probs)})
+                candidates += [(step, token_text(predictor, i), *probs) for i, probs in _likeliest(log_probs[:3].exp())]
         return GenerationTrace(
             pd.DataFrame(rows),
             self.provenance.with_options(temperature=float(temperature), seed=int(seed)),
             torch.cat(tokens),
-            pd.DataFrame(candidates, columns=["step", "token", "true", "extended", "one_step"]),
+            pd.DataFrame(candidates, columns=["step", "token", *DISTRIBUTIONS]),
+            "".join(decoded(predictor, [self.target])),
         )
 
-    def compare(self, model: Any, n_tokens: int, **options: Any) -> pd.DataFrame:
-        """For each generated `step`, `kl` (from the truth) and `tv` of the next-token distribution.
+    def compare(
+        self, model: Any, n_tokens: int, *, temperature: float = 1.0, seed: int = 0, progress: bool = True
+    ) -> pd.DataFrame:
+        """The table of `trace`: each `step`, its `token`, and the `kl` (from the truth) and `tv` of its distribution.
 
         The same measures end in `_one_step` for the fit on the empty future alone, and in `_short_context` for
-        the true model given only the last five tokens. The options are those of `generate`.
+        the true model given only the last five tokens.
+
+        Args:
+            model, n_tokens, temperature, seed, progress: as in `generate`.
         """
-        return self.trace(model, n_tokens, **options).to_frame()
+        return self.trace(model, n_tokens, temperature=temperature, seed=seed, progress=progress).to_frame()
 
     def to_frame(self) -> pd.DataFrame:
-        columns = {"coefficient": self.coefficients, "one_step_coefficient": self.one_step_coefficients}
-        return pd.DataFrame({name: x.numpy() for name, x in columns.items()}).rename_axis("reference").reset_index()
+        """A row for each `reference`, with its `coefficient` and its `one_step_coefficient`."""
+        columns = {
+            "coefficient": self.coefficients.tolist(),
+            "one_step_coefficient": self.one_step_coefficients.tolist(),
+        }
+        return pd.DataFrame(columns).rename_axis("reference").reset_index()
+
+    def _steps(
+        self,
+        predictor: Predictor,
+        prompts: Sequence[Tokens],
+        n_tokens: int,
+        temperature: float,
+        seed: int,
+        progress: bool,
+    ) -> Generator[tuple[Int[Tensor, " 1"], Float[Tensor, "2 vocab"], Continuation], None, None]:
+        """Each drawn token, the logits of both fits, and the run of `prompts`, which start with the references."""
+        n_tokens, temperature = check_int("n_tokens", n_tokens, 1), check_temperature(temperature)
+        self._check(predictor, prompts, n_tokens - 1)
+        generator, both = seeded(seed), torch.stack([self.coefficients, self.one_step_coefficients])
+        with predictor.measuring(), progress_bar(n_tokens, "Generating", "token", progress) as bar:
+            run = Continuation(predictor, prompts)
+            for step in range(n_tokens):
+                fits = _combine(predictor, both, run.states[: len(self.references)])
+                token = draw(fits[:1], temperature, generator)
+                yield token, fits, run
+                if step + 1 < n_tokens:
+                    run.extend(token)
+                bar.update()
 
     def _check(self, predictor: Predictor, prompts: Sequence[Tokens], n_more: int) -> None:
         if predictor.d_vocab_out != self.provenance.options["vocabulary"]:
@@ -162,18 +166,43 @@ class LinearGenerator(Savable, tag="LinearGenerator"):
                 f"most {predictor.n_ctx:,}. Ask for fewer tokens."
             )
 
-    def __repr__(self) -> str:
-        ridge = self.provenance.options["ridge"]
-        return f"LinearGenerator({self.provenance.model}, {len(self.references)} references, ridge {ridge:.2g})"
+    def _subject(self) -> str:
+        return f"{replace(self.provenance, n_prompts=0).subject()}, {count(len(self.references), 'reference')}"
+
+    def _answer(self) -> str:
+        ridge = f"ridge {self.provenance.options['ridge']:.2g}"
+        if self.held_out_error is None:
+            return f"{ridge}; no futures were held out, so measure it with `trace`"
+        return f"on held-out futures, {self.held_out_error:.2g} times the squared error of their mean; {ridge}"
+
+    def _preview(self) -> pd.DataFrame:
+        return self.to_frame()
 
 
 def _combine(
     predictor: Predictor, coefficients: Float[Tensor, "fit reference"], states: Float[Tensor, "reference width"]
 ) -> Float[Tensor, "fit vocab"]:
-    weights, readout = coefficients.to(states.device), predictor.readout
-    if readout is None or readout.softcap:
-        return (weights @ centred(predictor.logits(states)).double()).to(states.dtype).cpu()
+    """The centred logits of each fit, on the model's device."""
+    weights = converted(coefficients, states.device, widest(states[:0]).dtype)
+    if predictor.readout is None or predictor.readout.softcap:
+        step = rows_at_once(predictor, predictor.d_vocab_out)
+        parts = (w @ widest(centred(predictor.logits(x))) for w, x in zip(weights.split(step, 1), states.split(step)))
+        return reduce(torch.add, parts).to(states.dtype)
     # The logits are affine in the state, so the states are combined first. The bias counts Σc times.
-    mixed = torch.cat([weights @ states.double(), torch.zeros_like(states[:1])])
-    logits = centred(predictor.logits(mixed))
-    return (logits[:-1] + (weights.sum(1, keepdim=True).to(logits) - 1) * logits[-1]).cpu()
+    logits = centred(predictor.logits(torch.cat([weights @ widest(states), torch.zeros_like(states[:1])])))
+    return logits[:-1] + (weights.sum(1, keepdim=True).to(logits.dtype) - 1) * logits[-1]
+
+
+def _distances(log_probs: Float[Tensor, "1+method vocab"]) -> dict[str, float]:
+    truth, guesses = log_probs[0], log_probs[1:]
+    found = torch.stack(
+        [kl_divergence(truth, guesses).clamp(min=0), (truth.exp() - guesses.exp()).abs().sum(-1) / 2], 1
+    )
+    return {name + suffix: x for suffix, pair in zip(METHODS, found.tolist()) for name, x in zip(("kl", "tv"), pair)}
+
+
+def _likeliest(probs: Float[Tensor, "distribution vocab"]) -> Iterator[tuple[int, list[float]]]:
+    """The tokens that any distribution rates highest, in the first one's order, with their probabilities."""
+    top = probs.amax(0).topk(min(SHOWN_TOKENS, probs.shape[1])).indices
+    top = top[probs[0, top].argsort(descending=True)]
+    return zip(top.tolist(), probs[:, top].T.tolist())

@@ -11,6 +11,7 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
+from tl_jacobian.core.devices import CPU
 from tl_jacobian.core.fallback import SlowRouteWarning, attempt
 from tl_jacobian.host.batching import batches, real_tokens
 from tl_jacobian.host.cache import CachedPass, Past
@@ -47,11 +48,9 @@ class Grid:
     `passed_over` says why each route before `route` was not taken.
     """
 
-    def __init__(
-        self, predictor: Predictor, histories: Sequence[Tokens], futures: Sequence[Tokens], memory: float | None
-    ) -> None:
+    def __init__(self, predictor: Predictor, histories: Sequence[Tokens], futures: Sequence[Tokens]) -> None:
         self.predictor, self.histories, self.futures = predictor, histories, futures
-        self._size = predictor.batch_tokens(memory)
+        self._size = predictor.batch_tokens
         self._empty = [index for index, future in enumerate(futures) if not future]
         self._is_small = len(histories) * len(futures) <= FEW_PAIRS
         self.passed_over: dict[str, str] = {}
@@ -70,11 +69,11 @@ class Grid:
                 return
         yield from self._tiles(rows)
 
-    def warn_if_slow(self) -> None:
+    def warn_if_slow(self, stacklevel: int = 3) -> None:
         if self.route in ("plain", "alone") and not self._is_small:
             reason = list(self.passed_over.values())[-1]
             warnings.warn(
-                f"each history and future needed a pass of its own: {reason}.", SlowRouteWarning, stacklevel=3
+                f"each history and future needed a pass of its own: {reason}.", SlowRouteWarning, stacklevel=stacklevel
             )
 
     def _leave_route(self, reason: str) -> None:
@@ -158,7 +157,7 @@ class Grid:
                     tile = Tile(rows[some], futures, states.unflatten(1, (-1, len(packs)))[:, :, which, ends])
                     yield self._checked(tile, [width + end for end in ends], states.shape[1] > 1)
         if self._empty:
-            last = own[:, torch.arange(len(rows)), real.sum(1) - 1, None]
+            last = own[:, torch.arange(len(rows), device=CPU), real.sum(1) - 1, None]
             tile = Tile(rows, self._empty, last.expand(-1, -1, len(self._empty), -1))
             yield self._checked(tile, [width - 1] * len(self._empty), len(rows) > 1)
 
@@ -178,7 +177,7 @@ class Grid:
         self, histories: Int[Tensor, "history pos"], past: Past | None, packs: list[Pack], mask: Tensor | None
     ) -> States:
         """States at the packs' own tokens, with a row for each history and pack."""
-        new = torch.tensor([one.tokens for one in packs]).repeat(len(histories), 1)
+        new = torch.tensor([one.tokens for one in packs], device=CPU).repeat(len(histories), 1)
         if past is None or self.predictor.host is None:
             joined = torch.cat([histories.repeat_interleave(len(packs), 0), new], 1)
             return self.predictor.states(joined)[:, :, histories.shape[1] :]

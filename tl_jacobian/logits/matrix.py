@@ -2,40 +2,47 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, ClassVar
 
-import numpy as np
 import pandas as pd
 import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
 from tl_jacobian.core.checks import check_between, check_fits, check_int, seeded
-from tl_jacobian.core.divergence import kl_divergence
+from tl_jacobian.core.devices import CPU, precise_device
+from tl_jacobian.core.display import QUICK_FLOPS, count
 from tl_jacobian.core.provenance import Provenance
+from tl_jacobian.core.result import Result
 from tl_jacobian.core.spectrum import Spectrum
-from tl_jacobian.core.storage import Savable
 from tl_jacobian.core.subspace import Subspace
-from tl_jacobian.core.uncertainty import p_value
 from tl_jacobian.host.prompts import Tokens
-from tl_jacobian.logits import plots
+from tl_jacobian.logits import explore_matrix, measures, plots
+from tl_jacobian.logits.decomposition import decompose, mean_row_shares, spread_ranks
 from tl_jacobian.logits.exponent import Exponent, measure
+from tl_jacobian.logits.texts import named
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
+    from plotly.graph_objects import Figure
 
-ENTRIES_AT_ONCE = 2**22
+FRACTIONS = (0.125, 0.25, 0.5, 1.0)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class LogitMatrix(Savable, tag="LogitMatrix"):
+class LogitMatrix(Result, tag="LogitMatrix"):
     """Rows are histories, and columns are pairs of a future and a token.
 
-    `entries` are the centred logits of `token_ids`. For a transformer's whole vocabulary there are no
-    `token_ids`, and `entries` are narrower rows with the same inner products.
+    Attributes:
+        entries: the centred logits of `token_ids`. For a transformer's whole vocabulary, they are narrower rows with
+            the same inner products.
+        token_ids: the tokens that each future keeps, or None for a transformer's whole vocabulary.
+        histories, futures: the token ids of each.
+        history_texts, future_texts, token_texts: what those spell, for figures. They are empty if the model has no
+            tokenizer, and figures then show ids.
     """
 
     entries: Float[Tensor, "history future column"]
@@ -43,6 +50,15 @@ class LogitMatrix(Savable, tag="LogitMatrix"):
     histories: tuple[Tokens, ...]
     futures: tuple[Tokens, ...]
     provenance: Provenance
+    history_texts: tuple[str, ...] = ()
+    future_texts: tuple[str, ...] = ()
+    token_texts: dict[int, str] = field(default_factory=dict)
+
+    _reading: ClassVar[str] = (
+        "A row holds the logits that follow one history, after each future. The mean row is what every history shares. "
+        "The lower the rank of the rest, against the most that this sample allows, the better one history's row can "
+        "be made from the others'."
+    )
 
     @property
     def values(self) -> Float[Tensor, "history future column"] | None:
@@ -58,9 +74,10 @@ class LogitMatrix(Savable, tag="LogitMatrix"):
     def spectrum(self) -> Spectrum:
         """The singular values. The mean row dominates them, so count dimensions on `centred().spectrum`."""
         left, values = self._svd
+        spectrum = Spectrum(values, subject=self._subject())
         if self.is_centred or not values.any():
-            return Spectrum(values)
-        return Spectrum(values, mean_share=float(Spectrum(values).shares() @ _mean_row_shares(left)))
+            return spectrum
+        return replace(spectrum, mean_share=float(spectrum.shares() @ mean_row_shares(left).cpu()))
 
     def centred(self) -> LogitMatrix:
         """The matrix less its mean row: only what depends on the history.
@@ -70,7 +87,8 @@ class LogitMatrix(Savable, tag="LogitMatrix"):
         """
         if len(self.entries) < 2:
             raise ValueError("one history is its own mean row, so nothing would be left. Pass more histories.")
-        check_fits("a centred copy of the matrix", self.entries.nbytes, "Pass fewer histories, futures or columns=.")
+        remedy = "Pass fewer histories, futures or columns=."
+        check_fits("a centred copy of the matrix", self.entries.nbytes, remedy, self.entries.device)
         entries = self.entries - self.entries.mean(0)
         return replace(self, entries=entries, provenance=self.provenance.with_options(centred=True))
 
@@ -87,79 +105,71 @@ class LogitMatrix(Savable, tag="LogitMatrix"):
         """
         self._check_rows_are_comparable("exponent")
         law = self.spectrum.power_law(first, last)
-        return measure(self.entries, self.histories, self.futures, law, self.is_centred, seeded(seed))
+        return measure(self.entries, self.histories, self.futures, law, self.is_centred, seeded(seed), self._device)
 
     def history_subspace(self, k: int) -> Subspace:
-        """The top k left singular vectors: the combinations of histories that span the matrix best."""
-        return Subspace(self._svd[0][:, : check_int("k", k, 1, len(self._svd[1]))], of_histories=True)
+        """The top `k` left singular vectors: the combinations of histories that span the matrix best."""
+        basis = self._svd[0][:, : check_int("k", k, 1, len(self._svd[1]))]
+        return Subspace(basis.to(precise_device(self.entries.device)), of_histories=True)
 
     def history_angles(self, other: LogitMatrix, k: int, *, draws: int = 200, seed: int = 0) -> pd.DataFrame:
         """Do two matrices, as for two sets of futures or two models, group the same histories in the same way?
 
-        There is a row for each principal `angle` between the top-k history subspaces, with its `cosine`. The other
-        columns are the same in every row. `overlap` is the mean squared cosine, and `chance` is its exact mean when
-        one matrix's histories are shuffled. `chance_spread` and `p_value` come from `draws` such shuffles.
+        No shuffle moves the mean row, so it adds about 1 / k to both the overlap and its chance level. To leave it
+        out, compare `centred()` matrices.
 
-        No shuffle moves the mean row, so it adds about 1 / k to both. To leave it out, compare `centred()` matrices.
+        Args:
+            other: a matrix on the same histories, in the same order.
+            k: how many of each matrix's top history directions to compare.
+            draws: how many shuffles of one matrix's histories give `chance_spread` and `p_value`.
+            seed: fixes the shuffles.
+
+        Returns:
+            A row for each principal `angle`, with its `cosine`. The other columns are the same in every row: `overlap`
+            is the mean squared cosine, and `chance` is its exact mean over all shuffles.
         """
         if not isinstance(other, LogitMatrix):
             raise TypeError(f"other must be a LogitMatrix, but got {type(other).__name__}.")
-        n = len(self.histories)
-        if n != len(other.histories):
+        if len(self.histories) != len(other.histories):
             raise ValueError(
-                f"the matrices have {n} and {len(other.histories)} histories. "
+                f"the matrices have {len(self.histories)} and {len(other.histories)} histories. "
                 "Build both on the same histories, in the same order."
             )
         if self.is_centred != other.is_centred:
             raise ValueError("only one of the matrices has its mean row. Call centred() on both, or on neither.")
         draws, generator = check_int("draws", draws, 2), seeded(seed)
-        mine, theirs = self.history_subspace(k), other.history_subspace(k)
-        angles, overlap = mine.principal_angles(theirs), mine.overlap(theirs)
-        # A shuffle keeps the constant direction, and on average spreads the rest evenly over the other n − 1.
-        a, b = (float(_mean_row_shares(span.basis).sum()) for span in (mine, theirs))
-        chance = (a * b + (mine.dim - a) * (mine.dim - b) / max(1, n - 1)) / mine.dim
-        shuffles = (theirs.basis[torch.randperm(n, generator=generator)] for _ in range(draws))
-        null = [mine.overlap(replace(theirs, basis=basis)) for basis in shuffles]
-        return pd.DataFrame({"angle": angles.numpy(), "cosine": angles.cos().numpy()}).assign(
-            chance=chance, overlap=overlap, chance_spread=np.std(null, ddof=1), p_value=p_value(overlap, null, 1e-9)
-        )
+        return measures.history_angles(self.history_subspace(k), other.history_subspace(k), draws, generator)
 
     def kl_curve(self, ranks: Iterable[int] | None = None) -> pd.DataFrame:
-        """For each rank, the mean KL from the softmax over the kept columns to that of the truncated matrix.
+        """What truncating the matrix costs, at each of `ranks`: by default up to 16, from 1 to the full rank.
 
-        `baseline` ignores the history, and uses the mean row. `bound` is Σ_{i>r} σᵢ² / (4·histories·futures).
+        `kl` is the mean KL from the softmax over the kept columns to that of the truncated matrix. `baseline` ignores
+        the history, and uses the mean row. `bound` is Σ_{i>r} σᵢ² / (4·histories·futures).
         """
-        values = self._built("kl_curve")
+        if self.values is None:
+            raise ValueError('kl_curve needs the logits, which columns="all" does not keep. Pass a count of columns.')
         self._check_has_mean_row("kl_curve")
-        left, singular = self._svd
-        if ranks is None:
-            ranks = sorted({round(len(singular) ** (step / 15)) for step in range(16)})
-        chosen = [check_int("each rank", rank, 0) for rank in ranks]
-        totals = torch.zeros(len(chosen) + 1, dtype=torch.float64)
-        for part in values.split(max(1, ENTRIES_AT_ONCE // values[:, 0].numel()), 1):
-            block = part.double()
-            truth = block.log_softmax(-1)
-            coordinates = left[:, : max(chosen, default=0)].T @ block.flatten(1)
-            for index, rank in enumerate([*chosen, None]):
-                guess = block.mean(0) if rank is None else (left[:, :rank] @ coordinates[:rank]).view_as(block)
-                totals[index] += kl_divergence(truth, guess.log_softmax(-1)).sum()
-        pairs = values.shape[0] * values.shape[1]
-        *kl, baseline = (totals / pairs).clamp(min=0).tolist()
-        bound = [float(singular[rank:].square().sum()) / (4 * pairs) for rank in chosen]
-        return pd.DataFrame({"rank": chosen, "kl": kl, "baseline": baseline, "bound": bound})
+        chosen = spread_ranks(self._largest_rank) if ranks is None else [check_int("each rank", r, 0) for r in ranks]
+        return measures.kl_curve(self.values, *self._svd, chosen)
 
     def persistence(
-        self, fractions: Sequence[float] = (0.125, 0.25, 0.5, 1.0), *, energy: float = 0.999, seed: int = 0
+        self, fractions: Sequence[float] = FRACTIONS, *, energy: float = 0.999, seed: int = 0
     ) -> pd.DataFrame:
-        """Spectra of nested random samples of the histories and futures, scaled by √(rows · columns).
+        """Does the spectrum stay as the sample grows? It compares nested random samples of the histories and futures.
 
-        There is a row for each sample and rank. `rank_needed` is the rank that keeps `energy` of the sample.
-        The default is high because on real models the mean row holds most of the energy. See `centred`.
+        Args:
+            fractions: the share of the histories, and of the futures, in each sample.
+            energy: the share of a sample's energy that `rank_needed` keeps. The default is high because on real models
+                the mean row holds most of it. See `centred`.
+            seed: fixes the samples.
+
+        Returns:
+            A row for each sample and `rank`, with its singular `value` over √(rows · columns), and the sample's
+            `histories`, `futures` and `rank_needed`.
         """
         self._check_rows_are_comparable("persistence")
         generator = seeded(seed)
-        rows, ends = (torch.randperm(size, generator=generator) for size in self.entries.shape[:2])
-        width = self.provenance.options["vocabulary"] if self.token_ids is None else self.entries.shape[2]
+        rows, ends = (torch.randperm(size, generator=generator, device=CPU) for size in self.entries.shape[:2])
         shares = [check_between("each fraction", fraction, 0, 1) for fraction in sorted(fractions)]
         if not shares:
             raise ValueError("fractions is empty. Pass at least one.")
@@ -168,49 +178,146 @@ class LogitMatrix(Savable, tag="LogitMatrix"):
             if (n_rows, n_ends) == self.entries.shape[:2]:
                 spectrum = self.spectrum
             else:
-                spectrum = Spectrum(_decompose(self.entries[rows[:n_rows, None], ends[:n_ends]], self.is_centred)[1])
+                sample = self.entries[rows[:n_rows, None], ends[:n_ends]]
+                spectrum = Spectrum(decompose(sample, self.is_centred, self._device)[1])
             table = {
                 "histories": n_rows,
                 "futures": n_ends,
                 "rank": range(1, len(spectrum.values) + 1),
-                "value": (spectrum.values / (n_rows * n_ends * width) ** 0.5).numpy(),
+                "value": (spectrum.values / (n_rows * n_ends * self._width) ** 0.5).numpy(),
                 "rank_needed": spectrum.dims(energy),
             }
             tables.append(pd.DataFrame(table))
         return pd.concat(tables, ignore_index=True)
 
     def to_frame(self) -> pd.DataFrame:
+        """The spectrum: each `rank`, its singular `value`, the `energy` kept up to it and the relative `residual`."""
         return self.spectrum.to_frame()
 
-    def plot(self, ax: Axes | None = None, *, max_futures: int = 12, labels: Sequence[str] | None = None) -> Axes:
-        """A heat map of the first futures, in a block each. Without built values, the spectrum."""
+    def plot(
+        self,
+        ax: Axes | None = None,
+        *,
+        max_futures: int = 12,
+        labels: Sequence[str] | None = None,
+        mean_row: bool = False,
+        label: str = "",
+        **style: Any,
+    ) -> Axes:
+        """Draw a heat map of how the logits vary with the history, and return the axes.
+
+        The largest 1% of the entries share the strongest colours. Where `values` is None, this draws the spectrum.
+
+        Args:
+            ax: the axes to draw on. By default, those of a new figure.
+            max_futures: how many futures to show, from the first, in a block each.
+            labels: a name for each future, in place of its text.
+            mean_row: keep each column's mean. On a real model it hides everything else.
+            label: names this matrix in the title.
+            style: matplotlib's keywords for `imshow`.
+        """
         if self.values is None:
-            return self.spectrum.plot(ax)
-        return plots.heat_map(self.values[:, : check_int("max_futures", max_futures, 1)], labels, self.is_centred, ax)
+            return self.spectrum.plot(ax, label=label, **style)
+        values = self.values[:, : check_int("max_futures", max_futures, 1)].cpu()
+        without_mean = self.is_centred or (not mean_row and len(values) > 1)
+        title = "Extended logit matrix" + ", less its mean row" * without_mean + (f": {label}" if label else "")
+        futures = range(values.shape[1])
+        names = [named(self.futures, self.future_texts, i, 16) for i in futures] if labels is None else map(str, labels)
+        shown = values - values.mean(0) if without_mean else values
+        return plots.heat_map(shown, list(names)[: len(futures)], ax, title, self._subject(), style)
 
-    def plot_kl(self, ax: Axes | None = None, *, ranks: Iterable[int] | None = None) -> Axes:
-        """The curve of `kl_curve(ranks)`, against its baseline."""
-        return plots.kl_curve(self.kl_curve(ranks), ax)
+    def plot_kl(
+        self, ax: Axes | None = None, *, ranks: Iterable[int] | None = None, label: str = "", **style: Any
+    ) -> Axes:
+        """Draw `kl_curve(ranks)` against its baseline, and return the axes.
 
-    def plot_persistence(self, ax: Axes | None = None, **options: Any) -> Axes:
-        """The spectra of `persistence(**options)`."""
-        return plots.persistence(self.persistence(**options), ax)
+        Args:
+            ax: the axes to draw on. By default, those of a new figure.
+            ranks: as in `kl_curve`.
+            label: names this matrix in the legend.
+            style: matplotlib's keywords for the line.
+        """
+        return plots.kl_curve(self.kl_curve(ranks), ax, self._subject(), label, style)
+
+    def plot_persistence(
+        self,
+        ax: Axes | None = None,
+        *,
+        fractions: Sequence[float] = FRACTIONS,
+        energy: float = 0.999,
+        seed: int = 0,
+        label: str = "",
+        **style: Any,
+    ) -> Axes:
+        """Draw the spectrum of each sample of `persistence`, and return the axes.
+
+        Args:
+            ax: the axes to draw on. By default, those of a new figure.
+            fractions, energy, seed: as in `persistence`.
+            label: names this matrix in the legend.
+            style: matplotlib's keywords for the lines.
+        """
+        table = self.persistence(fractions, energy=energy, seed=seed)
+        return plots.persistence(table, ax, self._subject(), label, style)
+
+    def explore(
+        self,
+        *,
+        histories: int | Sequence[int] = 50,
+        futures: int | Sequence[int] = 8,
+        columns: int | Sequence[int] = 16,
+        ranks: Iterable[int] | None = None,
+    ) -> Figure:
+        """A plotly figure: hover a cell for its history, future and token, and slide the rank to see what it leaves.
+
+        The maps show a window of the matrix, while the truncation and its energy are those of the whole. With
+        `columns="all"` a cell is the root mean square over the vocabulary. The figure needs no Python or network
+        behind it: show it in a notebook, or keep it with `write_html(path)`.
+
+        Args:
+            histories, futures, columns: the window. Each is a count from the first, or a list of indices.
+            ranks: the slider's stops. By default 1 to 6, and then about eight more up to the full rank.
+
+        Example:
+            >>> figure = tj.logit_matrix(model, prompts, ["", " and", " but then"]).explore()
+        """
+        return explore_matrix.explore(self, explore_matrix.Window(self, histories, futures, columns), ranks)
+
+    @property
+    def _device(self) -> torch.device:
+        return precise_device(self.entries.device)
 
     @cached_property
     def _svd(self) -> tuple[Tensor, Tensor]:
-        return _decompose(self.entries, self.is_centred)
+        return decompose(self.entries, self.is_centred, self._device)
 
-    def _built(self, what: str) -> Tensor:
-        if self.values is None:
-            raise ValueError(f'{what} needs the logits, which columns="all" does not keep. Pass a count of columns.')
-        return self.values
+    @cached_property
+    def _centred_spectrum(self) -> Spectrum:
+        """`centred().spectrum`, without a second pass over the entries."""
+        left, values = self._svd
+        if self.is_centred:
+            return self.spectrum
+        return Spectrum(torch.linalg.svdvals((left - left.mean(0)) * values)[: len(left) - 1])
+
+    @property
+    def _width(self) -> int:
+        """The number of tokens for each future."""
+        return self.provenance.options["vocabulary"] if self.token_ids is None else self.entries.shape[2]
+
+    @property
+    def _largest_rank(self) -> int:
+        return min(len(self.entries) - self.is_centred, self.entries[0].numel())
+
+    @property
+    def _is_gram_only(self) -> bool:
+        return bool(self.provenance.options.get("gram_only"))
 
     def _check_has_mean_row(self, what: str) -> None:
         if self.is_centred:
             raise ValueError(f"{what} needs the logits with their mean row. Use it before centred().")
 
     def _check_rows_are_comparable(self, what: str) -> None:
-        if self.provenance.options.get("gram_only"):
+        if self._is_gram_only:
             raise ValueError(
                 f'with columns="all", a softcapped model keeps only the Gram matrix of its rows, and {what} '
                 "needs more. Pass a count of columns."
@@ -220,39 +327,50 @@ class LogitMatrix(Savable, tag="LogitMatrix"):
         self._check_rows_are_comparable("merge")
         self._check_has_mean_row("merge")
         mine = self.token_ids
-        if mine is not None and not all(p.token_ids is not None and torch.equal(p.token_ids, mine) for p in parts):
+        if mine is not None and not all(
+            part.token_ids is not None and torch.equal(part.token_ids.to(mine.device), mine) for part in parts
+        ):
             raise ValueError("the matrices keep different columns. Build each with columns=first.token_ids.")
+        texts = [part.history_texts for part in parts]
         return {
-            "entries": torch.cat([part.entries for part in parts]),
+            "entries": torch.cat([part.entries.to(self.entries.device) for part in parts]),
             "histories": tuple(history for part in parts for history in part.histories),
+            "history_texts": tuple(text for some in texts for text in some) if all(texts) else (),
         }
 
-    def __repr__(self) -> str:
-        columns = "all" if self.token_ids is None else self.entries.shape[2]
+    def _subject(self) -> str:
+        columns = "all columns" if self.token_ids is None else count(self._width, "column")
+        shape = f"{count(len(self.histories), 'history', 'histories')} x {count(len(self.futures), 'future')}"
         site = f", at {at}" if (at := self.provenance.options.get("at")) else ""
-        return (
-            f"LogitMatrix({self.provenance.model}, {len(self.histories)} histories x {len(self.futures)} futures "
-            f"x {columns} columns{site}{', without its mean row' if self.is_centred else ''})"
-        )
+        model = replace(self.provenance, n_prompts=0).subject()
+        return f"{model}, {shape} x {columns}{site}{', without its mean row' * self.is_centred}"
 
+    def _is_quick(self) -> bool:
+        n, rank = len(self.entries), self._largest_rank
+        flops = 4 * n * rank**2 + (0 if "_svd" in vars(self) else 2 * self.entries.numel() * rank + 20 * n * rank**2)
+        return "_centred_spectrum" in vars(self) or flops <= QUICK_FLOPS
 
-def row_root(blocks: Iterable[Float[Tensor, "row column"]], n_rows: int) -> Float[Tensor, "row rank"]:
-    """L with LLᵀ = XXᵀ, where X is the blocks side by side. Unlike a Gram matrix, QR keeps every digit."""
-    triangle = torch.zeros(0, n_rows, dtype=torch.float64)
-    for block in blocks:
-        for part in block.split(max(4 * n_rows, ENTRIES_AT_ONCE // n_rows), 1):
-            triangle = torch.linalg.qr(torch.cat([triangle, part.T.double()]), mode="r").R
-    return triangle.T
+    def _answer(self) -> str:
+        if len(self.entries) == 1:
+            return "one history, so rank 1 at most"
+        if not self._is_quick():
+            return f"`{'' if self.is_centred else 'centred().'}spectrum` gives its effective rank"
+        rest = self._centred_spectrum
+        if rest.values[0] <= torch.finfo(self.entries.dtype).eps * self.spectrum.values[0]:
+            return "every history has the same row"
+        rank = f"effective rank {rest.effective_rank():.1f} of a possible {len(rest.values):,}"
+        if self.is_centred:
+            return rank
+        return f"the mean row holds {self.spectrum.mean_share:.1%} of the energy, and the rest has {rank}"
 
+    def _preview(self) -> pd.DataFrame | None:
+        return self.to_frame() if "_svd" in vars(self) or self._is_quick() else None
 
-def _decompose(entries: Float[Tensor, "history future column"], centred: bool) -> tuple[Tensor, Tensor]:
-    """Left singular vectors and singular values, in float64, without a float64 copy of the matrix."""
-    factor = row_root([entries.flatten(1)], len(entries))
-    left, values, _ = torch.linalg.svd(factor - factor.mean(0) if centred else factor, full_matrices=False)
-    rank = max(1, len(entries) - centred)  # Rows that sum to zero span one dimension fewer.
-    return left[:, :rank], values[:rank]
+    def _prepare(self) -> None:
+        if len(self.entries) > 1:
+            self._centred_spectrum  # noqa: B018
 
-
-def _mean_row_shares(directions: Float[Tensor, "history k"]) -> Float[Tensor, " k"]:
-    """For each unit vector over the histories, its squared cosine with the constant one."""
-    return directions.sum(0).square() / len(directions)
+    def _plots(self) -> Iterator[Axes]:
+        yield self.spectrum.plot()
+        if self.values is not None and not self.is_centred:
+            yield self.plot_kl()

@@ -10,6 +10,7 @@ import torch
 from jaxtyping import Bool
 from torch import Tensor
 
+from tl_jacobian.core.devices import CPU
 from tl_jacobian.host.prompts import Tokens
 
 
@@ -25,7 +26,7 @@ class Pack:
     @cached_property
     def visible(self) -> Bool[Tensor, "pos pos"]:
         """Each token sees itself and its ancestors."""
-        visible = torch.eye(len(self.tokens), dtype=torch.bool)
+        visible = torch.eye(len(self.tokens), dtype=torch.bool, device=CPU)
         for index, parent in enumerate(self.parents):
             if parent >= 0:
                 visible[index] |= visible[parent]

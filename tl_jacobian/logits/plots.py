@@ -3,86 +3,113 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
+import numpy as np
 import pandas as pd
-import torch
 from jaxtyping import Float
 from torch import Tensor
 
 from tl_jacobian.core import plotting
 from tl_jacobian.core.checks import check_choice
+from tl_jacobian.logits.texts import quoted
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
+DISTRIBUTIONS = {
+    "true": ("truth", plotting.GREY),
+    "extended": ("extended fit", plotting.COLOURS[0]),
+    "one_step": ("one-step fit", plotting.COLOURS[1]),
+}
+METHODS = {"": "extended fit", "_one_step": "one-step fit", "_short_context": "true model, five-token context"}
+
+
+def colour_limit(values: Tensor) -> float:
+    """The size at which colours saturate. A few outliers would wash out the rest."""
+    sizes = values.abs().flatten()
+    return float(sizes.kthvalue(max(1, round(0.99 * len(sizes)))).values) or float(sizes.max()) or 1.0
+
 
 def heat_map(
-    values: Float[Tensor, "history future column"], labels: Sequence[str] | None, centred: bool, ax: Axes | None
+    values: Float[Tensor, "history future column"],
+    names: Sequence[str],
+    ax: Axes | None,
+    title: str,
+    subject: str,
+    style: dict[str, Any],
 ) -> Axes:
     _, n_futures, width = values.shape
-    title = "Extended logit matrix" + (", less its mean row" if centred else "")
-    ax = plotting.axes(ax, f"future, with a block of {width} tokens for each", "history", title)
-    limit = float(values.abs().max())
+    ax = plotting.axes(ax, f"future, with a block of {width} tokens for each", "history", title, subject=subject)
+    limit = colour_limit(values)
     signed = float(values.min()) < -0.25 * limit
-    scale = {"cmap": plotting.DIVERGING, "vmin": -limit, "vmax": limit} if signed else {"cmap": plotting.SEQUENTIAL}
-    image = ax.imshow(values.flatten(1).numpy(), aspect="auto", interpolation="nearest", **scale)
+    scale: dict[str, Any] = {"vmin": -limit, "vmax": limit} if signed and "norm" not in style else {}
+    colours = plotting.DIVERGING if signed else plotting.SEQUENTIAL
+    defaults = {"aspect": "auto", "interpolation": "nearest", "cmap": colours, **scale}
+    image = ax.imshow(values.flatten(1).numpy(), **defaults | style)
     for future in range(1, n_futures):
         ax.axvline(future * width - 0.5, color="black" if signed else "white", linewidth=0.8)
-    names = [plotting.literal(str(name)) for name in (range(n_futures) if labels is None else labels)][:n_futures]
     centres = [(future + 0.5) * width - 0.5 for future in range(len(names))]
-    ax.set_xticks(centres, names, rotation=0 if labels is None else 45, ha="center" if labels is None else "right")
+    _name_ticks(ax, centres, names)
+    ax.locator_params(axis="y", integer=True)
     plotting.colour_bar(ax, image, "centred logit")
     return ax
 
 
-def kl_curve(table: pd.DataFrame, ax: Axes | None) -> Axes:
-    ax = plotting.axes(ax, "rank", "mean KL (nats)", "Cost of truncating the logit matrix")
-    ax.semilogx(table["rank"], table["kl"], marker="o", label="truncated matrix")
-    ax.axhline(table["baseline"].iloc[0], label="ignoring the history", **plotting.REFERENCE_LINE)
+def kl_curve(table: pd.DataFrame, ax: Axes | None, subject: str, label: str, style: dict[str, Any]) -> Axes:
+    ax = plotting.axes(ax, "rank", "mean KL (nats)", "Cost of truncating the logit matrix", subject=subject)
+    line = _line(ax, table["rank"], table["kl"], label, "truncated matrix", plotting.line_style(style, marker="o"))
+    level = plotting.REFERENCE_LINE | {"color": line.get_color()}
+    ax.axhline(table["baseline"].iloc[0], label=_entry(label, "ignoring the history"), **level)
+    plotting.log_scale(ax, "x")
     plotting.legend(ax)
     return ax
 
 
-def persistence(table: pd.DataFrame, ax: Axes | None) -> Axes:
-    ax = plotting.axes(ax, "rank", "singular value / √(rows · columns)", "The spectrum as the sample grows")
+def persistence(table: pd.DataFrame, ax: Axes | None, subject: str, label: str, style: dict[str, Any]) -> Axes:
+    y = "singular value / √(rows · columns)"
+    ax = plotting.axes(ax, "rank", y, "The spectrum as the sample grows", subject=subject)
     for (histories, futures), sample in table.groupby(["histories", "futures"]):
-        label = f"{histories} histories x {futures} futures: needs rank {sample['rank_needed'].iloc[0]}"
-        ax.loglog(sample["rank"], sample["value"], marker=".", label=label)
+        name = f"{histories} histories x {futures} futures: needs rank {sample['rank_needed'].iloc[0]}"
+        _line(ax, sample["rank"], sample["value"], label, name, plotting.line_style(style, marker="."))
+    plotting.log_scale(ax, "x")
+    plotting.log_scale(ax, "y")
     plotting.legend(ax)
     return ax
 
 
-def distances(table: pd.DataFrame, measure: str, ax: Axes | None) -> Axes:
+def distances(
+    table: pd.DataFrame, measure: str, ax: Axes | None, subject: str, label: str, style: dict[str, Any]
+) -> Axes:
     names = {"tv": "total variation", "kl": "KL (nats)"}
     check_choice("measure", measure, names)
-    ax = plotting.axes(ax, "generated token", names[measure], "Distance to the true distribution", whole_x=True)
-    lines = {
-        "": "extended fit",
-        "_one_step": "one-step fit",
-        "_short_context": "true model, five-token context",
-    }
-    for suffix, label in lines.items():
-        ax.plot(table["step"], table[measure + suffix], marker="o", markersize=4, label=label)
+    title = "Distance to the true distribution"
+    ax = plotting.axes(ax, "generated token", names[measure], title, subject=subject, whole_x=True)
+    for (suffix, name), marker in zip(METHODS.items(), "os^"):  # The markers tell them apart in one colour too.
+        look = plotting.line_style(style, marker=marker, markersize=4)
+        _line(ax, table["step"], table[measure + suffix], label, name, look)
     plotting.legend(ax)
     return ax
 
 
-def distributions(candidates: pd.DataFrame, step: int, ax: Axes | None) -> Axes:
-    ax = plotting.axes(ax, "next token", "probability", f"The likeliest tokens at step {step}")
-    places = torch.arange(len(candidates)).numpy()
-    bars = (
-        ("true", "truth", plotting.GREY),
-        ("extended", "extended fit", plotting.COLOURS[0]),
-        ("one_step", "one-step fit", plotting.COLOURS[1]),
-    )
-    for number, (column, label, colour) in enumerate(bars):
-        ax.bar(places + 0.27 * (number - 1), candidates[column], 0.27, label=label, color=colour)
-    ax.set_xticks(
-        places.tolist(),
-        [plotting.literal(f"“{token}”") for token in candidates["token"]],
-        rotation=45,
-        ha="right",
-    )
+def distributions(candidates: pd.DataFrame, ax: Axes | None, title: str, subject: str, style: dict[str, Any]) -> Axes:
+    ax = plotting.axes(ax, "next token", "probability", title, subject=subject)
+    places = np.arange(len(candidates))
+    for number, (column, (name, colour)) in enumerate(DISTRIBUTIONS.items()):
+        defaults: dict[str, Any] = {"width": 0.27, "color": colour}
+        ax.bar(places + 0.27 * (number - 1), candidates[column], label=name, **defaults | style)
+    _name_ticks(ax, places.tolist(), [quoted(token, 24) for token in candidates["token"]])
     plotting.legend(ax)
     return ax
+
+
+def _line(ax: Axes, x: pd.Series, y: pd.Series, label: str, name: str, style: dict[str, Any]) -> Any:
+    return ax.plot(x, y, label=_entry(label, name), **style)[0]
+
+
+def _entry(label: str, name: str) -> str:
+    return plotting.legend_label(f"{label}: {name}" if label else name)
+
+
+def _name_ticks(ax: Axes, places: Sequence[float], names: Sequence[str]) -> None:
+    ax.set_xticks(places, [plotting.literal(name) for name in names], rotation=45, ha="right", rotation_mode="anchor")

@@ -8,10 +8,11 @@ from typing import Any
 import torch
 
 from tl_jacobian.core.checks import check_fits, check_int, seeded
+from tl_jacobian.core.devices import CPU
 from tl_jacobian.core.runs import progress_bar
 from tl_jacobian.host.prompts import Prompts, Tokens, listed, read_prompts
-from tl_jacobian.logits.continuation import Continuation, draw
-from tl_jacobian.logits.predictors import Predictor, open_predictor
+from tl_jacobian.logits.continuation import Continuation, check_temperature, draw
+from tl_jacobian.logits.predictors import Predictor, open_predictor, rows_at_once
 
 
 def sample_from_model(
@@ -24,29 +25,34 @@ def sample_from_model(
     seed: int = 0,
     progress: bool = True,
 ) -> list[list[int]]:
-    """`n` sequences of `length` tokens that the model writes from scratch.
+    """`n` sequences of `length` tokens that the model writes from scratch, as lists of token ids.
 
     Args:
+        model: a TransformerLens model, or any function from tokens to logits.
         futures: leave out the BOS that histories start with. A model whose `cfg.default_prepend_bos` is off gets
             none in either, as its texts get none.
         temperature: divides the logits. At 0 every sequence is the greedy one.
+        seed: fixes the sample.
+        progress: show a bar if it takes over a second.
 
     Example:
-        >>> histories = tj.sample_from_model(model, 64, 16)
+        >>> histories = tj.sample_from_model(model, 16, 8)
     """
     predictor = open_predictor(model)
     n, length = check_int("n", n, 1), check_int("length", length, 1, predictor.n_ctx - 1)
     _check_room(n, length)
     generator, lead = seeded(seed), lead_tokens(predictor)
     samples: list[list[int]] = []
-    step = max(1, 16 * predictor.batch_tokens(None) // (length + 32))
+    step = max(1, 16 * predictor.batch_tokens // (length + 32))
+    temperature, at_once = check_temperature(temperature), rows_at_once(predictor, predictor.d_vocab_out)
     with predictor.measuring(), progress_bar(n * length, "Sampling", "token", progress) as bar:
         while len(samples) < n:
             count = min(step, n - len(samples))
             run = Continuation(predictor, [start_tokens(predictor)] * count)
             drawn = []
             for position in range(length):
-                drawn.append(draw(predictor.logits(run.states), float(temperature), generator))
+                parts = map(predictor.logits, run.states.split(at_once))
+                drawn.append(torch.cat([draw(logits, temperature, generator) for logits in parts]))
                 if position == 0 and length > 1 and predictor.bos is not None and not lead:
                     # BOS served only to draw a first token. The model will read the sequence without it.
                     run = Continuation(predictor, [(token,) for token in drawn[0].tolist()])
@@ -66,13 +72,15 @@ def sample_from_corpus(
     futures: bool = False,
     seed: int = 0,
 ) -> list[list[int]]:
-    """`n` snippets of the text, with lengths drawn between the two counts of `characters`.
+    """`n` snippets of the text, as lists of token ids, with lengths drawn between the two counts of `characters`.
 
     A snippet starts at a word and lies within one passage. Histories get BOS as any prompt does. `futures` do
     not, and keep the space before their first word. Snippets share a start only if the corpus is running out.
 
     Args:
+        model: the model whose tokenizer reads the snippets.
         corpus: a text, or any iterable of passages.
+        seed: fixes the sample.
 
     Example:
         >>> futures = tj.sample_from_corpus(model, tj.sample_passages(), 64, characters=(20, 40), futures=True)
@@ -84,14 +92,14 @@ def sample_from_corpus(
     passages = listed(corpus, "passage")
     if not all(isinstance(passage, str) for passage in passages):
         raise TypeError("corpus must be a text or a list of texts.")
-    room = torch.tensor([max(0, len(passage) - shortest + 1) for passage in passages], dtype=torch.float64)
+    room = torch.tensor([max(0, len(passage) - shortest + 1) for passage in passages], dtype=torch.float64, device=CPU)
     if not room.any():
         raise ValueError(
             f"no passage of the corpus has {shortest} characters. Pass the text itself, or lower characters=."
         )
     _check_room(n, min(longest, max(map(len, passages))) // 2)  # A token has several characters.
     generator = seeded(seed)
-    places = torch.rand(4 * n, generator=generator, dtype=torch.float64) * room.sum()
+    places = torch.rand(4 * n, generator=generator, dtype=torch.float64, device=CPU) * room.sum()
     numbers = torch.searchsorted(room.cumsum(0), places, right=True)
     offsets = (places - (room.cumsum(0) - room)[numbers]).long()
     starts = []
@@ -100,7 +108,7 @@ def sample_from_corpus(
         space = text.rfind(" ", earliest, offset + 1)
         start = space + (not futures) if 0 <= space < len(text) - shortest else offset if earliest else 0
         starts.append((number, start))
-    lengths = torch.randint(shortest, longest + 1, (n,), generator=generator)
+    lengths = torch.randint(shortest, longest + 1, (n,), generator=generator, device=CPU)
     snippets = []
     for (number, start), length in zip([*dict.fromkeys(starts), *starts], lengths.tolist()):
         snippet = passages[number][start : start + length]
@@ -109,20 +117,22 @@ def sample_from_corpus(
 
 
 def sample_nonsense(model: Any, sequences: Prompts, *, futures: bool = False, seed: int = 0) -> list[list[int]]:
-    """The same tokens, permuted across the whole set. Lengths stay, and so does a history's leading BOS.
+    """The same tokens, permuted across the whole set, as lists of ids. Lengths stay, and so does a leading BOS.
 
     Args:
+        model: the model whose tokenizer reads any texts.
         sequences: the histories or futures to shuffle, in any form that prompts take.
         futures: read texts as futures, which get no BOS.
+        seed: fixes the permutation.
 
     Example:
-        >>> nonsense = tj.sample_nonsense(model, histories)
+        >>> nonsense = tj.sample_nonsense(model, prompts)
     """
     predictor = open_predictor(model)
     rows = read_prompts(predictor, sequences, noun="sequence", continuation=futures)
     kept = [int(not futures and row[0] == predictor.bos) for row in rows]
     pool = [token for row, start in zip(rows, kept) for token in row[start:]]
-    order = iter(torch.randperm(len(pool), generator=seeded(seed)).tolist())
+    order = iter(torch.randperm(len(pool), generator=seeded(seed), device=CPU).tolist())
     return [[*row[:start], *(pool[next(order)] for _ in row[start:])] for row, start in zip(rows, kept)]
 
 

@@ -7,6 +7,7 @@ from jaxtyping import Float, Int
 from torch import Tensor
 
 from tl_jacobian.core.checks import check_int, seeded
+from tl_jacobian.core.devices import CPU
 
 
 class LowRankToy:
@@ -14,7 +15,19 @@ class LowRankToy:
 
     At ε = 0 every logit after any future is affine in the history's state, so the extended logit matrix has rank
     `d_state` + 1. B hides one direction of the state, so a fit on the next token alone cannot see all of it.
+
+    Args:
+        epsilon: ε, the size of the nonlinearity.
+        vocab_size: the number of tokens.
+        d_state: the size of the hidden state.
+        seed: fixes the random matrices.
+
+    Example:
+        >>> toy = tj.LowRankToy()
+        >>> matrix = tj.logit_matrix(toy, tj.sample_from_model(toy, 20, 6), [[], [3], [5, 1]])
     """
+
+    device = CPU
 
     def __init__(self, *, epsilon: float = 0.0, vocab_size: int = 29, d_state: int = 3, seed: int = 0) -> None:
         self.epsilon = float(epsilon)
@@ -22,7 +35,7 @@ class LowRankToy:
         generator = seeded(seed)
 
         def normal(*shape: int) -> Tensor:
-            return torch.randn(shape, generator=generator, dtype=torch.float64)
+            return torch.randn(shape, generator=generator, dtype=torch.float64, device=CPU)
 
         self.transitions = 0.95 * torch.linalg.qr(normal(vocab_size, d_state, d_state)).Q
         self.shifts = 0.4 * normal(vocab_size, d_state)
@@ -33,7 +46,7 @@ class LowRankToy:
     def __call__(self, tokens: Int[Tensor, "batch pos"]) -> Float[Tensor, "batch pos vocab"]:
         state = self.shifts.new_zeros(len(tokens), self.shifts.shape[1])
         states = []
-        for token in tokens.T:
+        for token in tokens.cpu().T:
             state = (self.transitions[token] @ state[..., None])[..., 0] + self.shifts[token]
             states.append(state)
         linear = torch.stack(states, 1) @ self.readout.T + self.offset
