@@ -2,10 +2,13 @@ from collections import Counter
 
 import pytest
 import torch
+from torch.overrides import TorchFunctionMode
 
 import tl_jacobian as tj
 from tests.support import models, reference
 from tests.support.reference import error
+from tl_jacobian.logits.continuation import draw
+from tl_jacobian.logits.fitting import RIDGES
 
 TARGET, REFERENCES = [41, 42, 43, 44], models.prompts(3, 6, 4, 6, 1, 5, seed=1)
 FUTURES = models.prompts(*[3] * 10, seed=2)
@@ -121,3 +124,61 @@ def test_nonsense_keeps_the_tokens_and_the_lengths(model):
     assert shuffled != REFERENCES
     assert list(map(len, shuffled)) == list(map(len, REFERENCES))
     assert sorted(t for row in shuffled for t in row) == sorted(t for row in REFERENCES for t in row)
+
+
+@pytest.mark.any_host
+@pytest.mark.parametrize("vocabulary", [1, 7, 1000])
+def test_a_draw_inverts_the_cumulative_distribution(vocabulary):
+    logits = 3 * models.vector(300, vocabulary)
+    logits[:, 1::3] = -torch.inf
+    uniform = torch.rand(300, 1, generator=torch.Generator().manual_seed(4), dtype=torch.float64)
+    expected = ((logits / 0.7).softmax(-1).cumsum(-1) <= uniform).sum(-1)
+    assert torch.equal(draw(logits, 0.7, torch.Generator().manual_seed(4)), expected)
+    with pytest.raises(ValueError, match="not finite"):
+        draw(logits.index_fill(1, torch.tensor(vocabulary - 1), torch.nan), 0.7, torch.Generator())
+
+
+@pytest.mark.any_host
+def test_the_held_out_error_is_that_of_a_plain_cross_validation_in_either_precision():
+    toy = tj.LowRankToy(epsilon=0.5)
+    (target, *references), futures = toy_sample(toy, 12)[0], [[], [1], [2], [3], [4]]
+    rows = reference.logit_matrix(toy, [target, *references], futures)
+
+    def fit(rows, ridge):
+        known = rows[1:].flatten(1)
+        penalty = ridge * torch.linalg.matrix_norm(known, 2) ** 2 * torch.eye(len(known))
+        return torch.linalg.solve(known @ known.T + penalty, known @ rows[0].flatten())
+
+    def held_out(ridge):
+        fits = [fit(rows[:, [j for j in range(5) if j != i]], ridge) @ rows[1:, i] for i in range(5)]
+        return float((torch.stack(fits) - rows[0]).square().sum() / (rows[1:].mean(0) - rows[0]).square().sum())
+
+    best = min(RIDGES, key=held_out)
+    for model in (toy, lambda tokens: toy(tokens).float()):
+        generator = tj.fit_linear_generator(model, target, references, futures)
+        assert generator.provenance.options["ridge"] == best
+        assert generator.held_out_error == pytest.approx(held_out(best), rel=1e-4)
+        assert error(generator.coefficients, fit(rows, best)) < 1e-4
+
+
+class LargestTensor(TorchFunctionMode):
+    n_bytes = 0
+
+    def __torch_function__(self, func, types, args=(), kwargs=None):
+        result = func(*args, **kwargs or {})
+        if isinstance(result, torch.Tensor):
+            self.n_bytes = max(self.n_bytes, result.untyped_storage().nbytes())
+        return result
+
+
+@pytest.mark.any_host
+def test_a_fit_makes_no_tensor_beyond_its_memory_and_gives_the_same_answer():
+    toy = tj.LowRankToy(epsilon=0.5, vocab_size=200)
+    (target, *references), futures = toy_sample(toy, 10)
+    found = {}
+    for memory in (None, 1.5e-4):
+        with LargestTensor() as largest:
+            generator = tj.fit_linear_generator(toy, target, references, futures, memory=memory)
+        found[memory] = generator.coefficients, largest.n_bytes
+    assert error(found[1.5e-4][0], found[None][0]) < 1e-9
+    assert found[1.5e-4][1] <= 150_000 < found[None][1]

@@ -119,7 +119,7 @@ def explore(matrix: LogitMatrix, window: Window, ranks: Iterable[int] | None) ->
         column_widths=[0.76, 0.24],
         horizontal_spacing=0.1,
         vertical_spacing=0.08,
-        subplot_titles=(titles[0], "Energy left out", titles[1]),
+        subplot_titles=(titles[0], "Share of energy left out", titles[1]),
     ).update_annotations(font_size=13)
     _add_maps(figure, window, rounded(window.cells(shown)), rounded(varying), residuals[0], limit)
     lost = _add_curve(figure, matrix, chosen)
@@ -164,13 +164,25 @@ def _add_maps(figure: Figure, window: Window, values: Any, varying: Any, residua
     centres = [(number + 0.5) * block - 0.5 for number in range(len(window.futures))]
     places = list(range(0, len(window.rows), math.ceil(len(window.rows) / 6)))
     numbers = [str(window.rows[place]) for place in places]
-    figure.update_xaxes(type="category", tickvals=centres, ticktext=window.future_names(14), col=1)
+    figure.update_xaxes(
+        type="category", tickvals=_nudged(centres, len(varying[0])), ticktext=window.future_names(14), col=1
+    )
     figure.update_xaxes(matches="x3", showticklabels=False, row=1, col=1)
     figure.update_xaxes(title="future" + ", with a block of tokens for each" * window.has_tokens, row=2, col=1)
     figure.update_yaxes(
-        type="category", title="history", autorange="reversed", tickvals=places, ticktext=numbers, col=1
+        type="category",
+        title="history",
+        autorange="reversed",
+        tickvals=_nudged(places, len(varying)),
+        ticktext=numbers,
+        col=1,
     )
     figure.update_yaxes(matches="y3", row=1, col=1)
+
+
+def _nudged(ticks: Sequence[float], n_cells: int) -> list[float]:
+    """Hovering shows a tick's text in place of the cell's, if the two are within a ten-thousandth of the axis."""
+    return [tick + n_cells / 5000 for tick in ticks]
 
 
 def _add_curve(figure: Figure, matrix: LogitMatrix, chosen: Sequence[int]) -> dict[int, float]:
@@ -187,8 +199,10 @@ def _add_curve(figure: Figure, matrix: LogitMatrix, chosen: Sequence[int]) -> di
         row=1,
         col=2,
     )
-    figure.update_xaxes(type="log", title="rank", dtick=1 if len(residual) > 200 else "D2", row=1, col=2)
-    figure.update_yaxes(type="log", title="share of the whole matrix's energy", exponentformat="e", row=1, col=2)
+    figure.update_xaxes(
+        type="log", title="rank", dtick=1 if len(residual) > 200 else "D2", tickformat=",d", row=1, col=2
+    )
+    figure.update_yaxes(type="log", tickformat=".1~g", row=1, col=2)
     marker = {"color": plotting.COLOURS[1], "width": 2}
     figure.add_shape(
         type="line", xref="x2", yref="y2 domain", x0=chosen[0], x1=chosen[0], y0=0, y1=1, line=marker, opacity=1

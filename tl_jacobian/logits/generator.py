@@ -172,7 +172,7 @@ class LinearGenerator(Result, tag="LinearGenerator"):
     def _answer(self) -> str:
         ridge = f"ridge {self.provenance.options['ridge']:.2g}"
         if self.held_out_error is None:
-            return f"{ridge}; no futures were held out, so measure it with `trace`"
+            return f"{ridge}; it has no held-out error, so measure it with `trace`"
         return f"on held-out futures, {self.held_out_error:.2g} times the squared error of their mean; {ridge}"
 
     def _preview(self) -> pd.DataFrame:

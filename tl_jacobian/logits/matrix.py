@@ -340,7 +340,7 @@ class LogitMatrix(Result, tag="LogitMatrix"):
 
     def _subject(self) -> str:
         columns = "all columns" if self.token_ids is None else count(self._width, "column")
-        shape = f"{count(len(self.histories), 'history', 'histories')} x {count(len(self.futures), 'future')}"
+        shape = plots.sample_size(len(self.histories), len(self.futures))
         site = f", at {at}" if (at := self.provenance.options.get("at")) else ""
         model = replace(self.provenance, n_prompts=0).subject()
         return f"{model}, {shape} x {columns}{site}{', without its mean row' * self.is_centred}"

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from tl_jacobian.core import plotting
 from tl_jacobian.core.checks import check_choice
+from tl_jacobian.core.display import count
 from tl_jacobian.logits.texts import quoted
 
 if TYPE_CHECKING:
@@ -23,6 +24,10 @@ DISTRIBUTIONS = {
     "one_step": ("one-step fit", plotting.COLOURS[1]),
 }
 METHODS = {"": "extended fit", "_one_step": "one-step fit", "_short_context": "true model, five-token context"}
+
+
+def sample_size(histories: Any, futures: Any) -> str:
+    return f"{count(histories, 'history', 'histories')} x {count(futures, 'future')}"
 
 
 def colour_limit(values: Tensor) -> float:
@@ -70,7 +75,7 @@ def persistence(table: pd.DataFrame, ax: Axes | None, subject: str, label: str, 
     y = "singular value / √(rows · columns)"
     ax = plotting.axes(ax, "rank", y, "The spectrum as the sample grows", subject=subject)
     for (histories, futures), sample in table.groupby(["histories", "futures"]):
-        name = f"{histories} histories x {futures} futures: needs rank {sample['rank_needed'].iloc[0]}"
+        name = f"{sample_size(histories, futures)}: needs rank {sample['rank_needed'].iloc[0]}"
         _line(ax, sample["rank"], sample["value"], label, name, plotting.line_style(style, marker="."))
     plotting.log_scale(ax, "x")
     plotting.log_scale(ax, "y")
