@@ -151,7 +151,7 @@ def _write_figures(stack: JacobianStack, table: pd.DataFrame, folder: Folder, pr
 
 
 def _rank_figure(stack: JacobianStack, table: pd.DataFrame) -> Axes:
-    ax = stack.plot(label=MEANS + (" (band: ± 1 standard error)" if "error" in table else ""))
+    ax = stack.plot(label=MEANS)
     for name in table.columns.difference(["from block", MEANS, "error"], sort=False):
         style = {"color": plotting.GREY, "linestyle": "--"} if name == "untrained" else {"linewidth": 1}
         plotting.curve_from_zero(ax, table["from block"], table[name], name, markersize=3, **style)

@@ -167,7 +167,7 @@ def answer(exponents: Mapping[Kind, Exponent], columns: int) -> str:
     elif effect:
         sentences.append(f"It is {effect} than the twin's {where}, by more than the 95% margin.")
     else:
-        sentences.append(f"It does not differ from the twin's in one direction {where}, within the 95% margin.")
+        sentences.append(f"This sample does not settle whether it differs from the twin's {where}.")
     return " ".join(sentences)
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence, ValuesView
 from pathlib import Path
 from typing import Any
 
@@ -72,9 +72,7 @@ def _sections(results: Any) -> list[tuple[str, Shown]]:
     if isinstance(results, Mapping):
         named = [(str(heading), result) for heading, result in results.items()]
     else:
-        several = (
-            isinstance(results, Iterable) and not isinstance(results, Shown | str) and not hasattr(results, "shape")
-        )
+        several = isinstance(results, Sequence | Iterator | ValuesView)
         named = [(type(result).__name__, result) for result in (results if several else [results])]
     if not named:
         raise ValueError("results is empty. Pass at least one.")
