@@ -229,7 +229,7 @@ def test_factors_trains_probes_and_sets_noise_beside_a_clean_run(command, monkey
         ("missing --checkpoint empty.txt/run", 1, "not a writable folder. Change --checkpoint"),
         ("missing --checkpoint .", 2, "--checkpoint"),
         ("missing --position 4 --max-tokens 4", 1, "--position 4 is beyond"),
-        ("missing --context some", 2, "'isolated'. See tl-jacobian jacobians --help."),
+        ("missing --context some", 2, "'isolated'. See tl-jacobian --help."),
         ("missing --device gpu", 2, "cannot use 'gpu'"),
         ("missing --device cuda:99", 2, "cannot use 'cuda:99'"),
         ("missing --memory 0", 2, "--memory"),
