@@ -136,7 +136,7 @@ def test_users_text_stays_text_in_the_page(page, shown):
     assert page.title() == page.locator("h1").text_content() == AWKWARD
     assert AWKWARD in part.locator(".subject").text_content()
     assert AWKWARD in part.locator("details td").all_text_contents()
-    assert shown[AWKWARD].to_frame()["token"][0] in part.locator(".table").text_content()
+    assert shown[AWKWARD].to_frame()["promotes"][0] in part.locator(".table").text_content()
     assert page.locator("b, img:not([src^='data:image/png'])").count() == 0
 
 
@@ -172,7 +172,7 @@ def test_a_logit_matrix_names_its_cells_and_its_slider_changes_the_residual(page
 
     left, values, right = torch.linalg.svd(matrix.values.flatten(1))
     assert residual() == pytest.approx(float(matrix.values[0, 0, 0] - left[0, 0] * values[0] * right[0, 0]), rel=0.05)
-    assert "Rank 1 captures" in figure.text_content().split("Plotly.newPlot")[0]
+    assert figure.locator(".annotation-text", has_text="Rank 1 captures").count() == 1
     slide_to_the_end(figure)
     figure.locator(".annotation-text", has_text="captures 100.00%").wait_for()
     assert residual() == 0
@@ -183,7 +183,7 @@ def test_a_traces_slider_steps_through_the_distributions(page, shown):
 
     def check(step):
         rows = steps.get_group(step)
-        ticks = figure.locator(".xtick").all_text_contents()
+        ticks = figure.locator("g.xtick").all_text_contents()
         assert [tick.strip("“” ") for tick in ticks] == [token.strip() for token in rows["token"]]
         text = hover(page, figure.locator(".barlayer .point").first, 0.5, 0.5)
         assert rows["token"].iloc[0].strip() in text
@@ -204,7 +204,7 @@ def test_every_kind_of_result_reports(wordy, shown, tmp_path, monkeypatch):
     results = [
         *map(tj.load, sorted(Path(__file__).with_name("core").glob("format_1/*"))),
         shown["followed"],
-        shown["matrix"].exponent(),
+        shown["matrix"].exponent(2, 6),
         shown["matrix"].spectrum.power_law(),
         tj.prompt_jacobians(wordy, PROMPTS[:4]).ranks(),
         tj.attribute_rank(wordy, PROMPTS[:4]),
