@@ -236,6 +236,7 @@ def test_many_factors_sample_without_the_joint_space():
         (lambda: MESS.log_prob([[3]]), "BOS"),
         (lambda: PAIR.split(12), "BOS"),
         (lambda: PAIR.join([0, 4]), "factor 1's subtoken 4 is outside"),
+        (lambda: PAIR.marginals(torch.ones(20)), "this world's 12 tokens"),
         (lambda: PAIR.join([0]), "each of the 2 factors"),
     ],
 )

@@ -9,6 +9,7 @@ from typing import Any, Literal
 import torch
 
 from tl_jacobian.core.checks import check_between, check_choice, check_int
+from tl_jacobian.core.devices import CPU
 from tl_jacobian.worlds import joint
 from tl_jacobian.worlds.factor import Factor
 from tl_jacobian.worlds.processes import bloch_walk, mess3
@@ -16,15 +17,27 @@ from tl_jacobian.worlds.world import World
 
 
 def independent(factors: Sequence[World]) -> World:
-    """Worlds that run side by side and emit one token together."""
+    """A world in which the worlds in `factors` run side by side, and emit one token together.
+
+    Example:
+        >>> world = tj.worlds.independent([tj.worlds.mess3(), tj.worlds.bloch_walk()])
+    """
     return _world([factor for world in _worlds("factors", factors) for factor in _noiseless(world)])
 
 
 def chain(variants: Sequence[Sequence[World]], control_maps: Sequence[Sequence[int] | None] | None = None) -> World:
-    """Factor n runs `variants[n][control_maps[n][z]]` when factor n − 1 emits z at the same step.
+    """A world in which each factor's dynamics depend on what the factor before it emits at the same step.
 
-    The first factor has one variant and the map `None`. The default map is the identity, and a factor with one
-    variant needs none. A factor starts where its first variant does.
+    Factor n runs `variants[n][control_maps[n][z]]` when factor n − 1 emits z. It starts where its first variant does.
+
+    Args:
+        variants: for each factor, a list of one-factor worlds with the same tokens and states. The first has one.
+        control_maps: for each factor, the variant that each subtoken of the one before selects. `None` selects
+            variant z for subtoken z, and is also the entry for a factor with one variant.
+
+    Example:
+        >>> walks = [tj.worlds.bloch_walk(1, beta) for beta in (2, 3, 4)]
+        >>> world = tj.worlds.chain([[tj.worlds.mess3()], walks])
     """
     maps = [None] * len(variants) if control_maps is None else list(control_maps)
     if len(maps) != len(variants):
@@ -61,17 +74,20 @@ def chain(variants: Sequence[Sequence[World]], control_maps: Sequence[Sequence[i
 
 
 def noisy(world: World, epsilon: float, kind: Literal["channel", "mixture"] = "channel") -> World:
-    """With probability ε, a token is uniformly random.
+    """A copy of a world in which some tokens are uniformly random. Add noise last, after composing.
 
-    In the "channel", the token is replaced after the world has moved, so beliefs need the joint space. In the
-    "mixture", each factor moves as if it had emitted the random token, so beliefs stay a product.
+    Args:
+        world: a world with no noise.
+        epsilon: the probability that a token is random. At 0, `world` itself comes back.
+        kind: in the "channel", the token is replaced after the world has moved, so beliefs need the joint space. In
+            the "mixture", each factor moves as if it had emitted the random token, so beliefs stay a product.
     """
     check_choice("kind", kind, ("channel", "mixture"))
     factors = _noiseless(_worlds("world", [world])[0])
     if not check_between("epsilon", epsilon, 0, 1):
         return world
     if kind == "channel":
-        joint.check_joint_fits(factors, 32, torch.device("cpu"))
+        joint.check_joint_fits(factors, 32, CPU)
     return World(factors, kind, float(epsilon))
 
 
@@ -98,7 +114,7 @@ def _worlds(name: str, worlds: Any) -> Sequence[World]:
 def _noiseless(world: World) -> tuple[Factor, ...]:
     if world.noise:
         raise ValueError("a noisy world cannot be composed further. Compose first, and add the noise last.")
-    return world.factors
+    return world.to(CPU).factors
 
 
 def _world(factors: Sequence[Factor]) -> World:

@@ -43,9 +43,9 @@ def filter_channel(
     (n, length), device = subtokens[0].shape, subtokens[0].device
     check_joint_fits(factors, n * (length + 4 * max(factor.vocab_size for factor in factors)), device)
     vocab_size = math.prod(factor.vocab_size for factor in factors)
-    normaliser = kronecker([factor.normaliser for factor in factors]).to(device)
+    normaliser = kronecker([factor.normaliser.to(device) for factor in factors])
     beliefs = normaliser.new_empty(n, length + 1, len(normaliser))
-    beliefs[:, 0] = kronecker([factor.start for factor in factors])
+    beliefs[:, 0] = kronecker([factor.start.to(device) for factor in factors])
     probs = normaliser.new_empty(n, length)
     for t in range(length):
         moved = (1 - epsilon) * _observe(factors, beliefs[:, t], [z[:, t] for z in subtokens])
@@ -57,10 +57,10 @@ def filter_channel(
 
 def marginals(factors: Sequence[Factor], joint: Float[Tensor, "... joint"]) -> list[Float[Tensor, "... d"]]:
     """Contract every other factor with its normalising vector."""
-    one, found = [torch.ones(1, dtype=torch.float64)], []
+    one, found = joint.new_ones(1), []
+    normalisers = [factor.normaliser.to(joint.device) for factor in factors]
     for index, factor in enumerate(factors):
-        before = kronecker(one + [f.normaliser for f in factors[:index]]).to(joint.device)
-        after = kronecker(one + [f.normaliser for f in factors[index + 1 :]]).to(joint.device)
+        before, after = kronecker([one, *normalisers[:index]]), kronecker([one, *normalisers[index + 1 :]])
         found.append(before @ (joint.unflatten(-1, (len(before), factor.n_states, -1)) @ after))
     return found
 

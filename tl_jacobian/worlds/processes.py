@@ -10,6 +10,7 @@ from jaxtyping import Float
 from torch import Tensor
 
 from tl_jacobian.core.checks import check_between, real_tensor
+from tl_jacobian.core.devices import CPU
 from tl_jacobian.worlds.factor import Factor
 from tl_jacobian.worlds.world import IMPOSSIBLE, World
 
@@ -17,9 +18,18 @@ CHECKED_BELIEFS = 4096  # How many reachable beliefs are searched for a negative
 
 
 def from_operators(operators: Any, *, start: Any = None, normaliser: Any = None, name: str = "custom") -> World:
-    """A process with one operator Tᶻ for each token: `operators[z, i, j]` goes from state i to j, emitting z.
+    """A one-factor world of your own: a hidden Markov model, or a generalised one with negative entries.
 
-    With T = Σ Tᶻ, `normaliser` is the vector with T·1 = 1, and `start` defaults to the one with ηT = η.
+    With a belief η as a row, token z has probability ηTᶻ1, and then η becomes ηTᶻ divided by that.
+
+    Args:
+        operators: `[token, d, d]`. `operators[z, i, j]` is the chance of going from state i to j and emitting z.
+        start: the belief before the first token. By default it is the stationary one, with η·ΣTᶻ = η.
+        normaliser: the vector 1, with ΣTᶻ·1 = 1. It is all ones for a hidden Markov model, and is found otherwise.
+        name: what reprs and figures call the factor.
+
+    Example:
+        >>> world = tj.worlds.from_operators([[[0.6, 0.2], [0.1, 0.1]], [[0.1, 0.1], [0.3, 0.5]]], name="coin")
     """
     matrices = real_tensor("operators", operators).cpu()
     tolerance = 1e-9 if matrices.dtype == torch.float64 else 1e-5
@@ -54,16 +64,23 @@ def from_operators(operators: Any, *, start: Any = None, normaliser: Any = None,
 
 
 def mess3(x: float = 0.15, a: float = 0.6) -> World:
-    """Three states. It moves to each other state with probability x, and names its state with probability a."""
+    """A world of three states and three tokens, whose beliefs fill a fractal in a triangle.
+
+    At each step it moves to each other state with probability `x`, and then names its state with probability `a`.
+    """
     x, a = check_between("x", x, 0, 0.5), check_between("a", a, 0, 1)
-    identity = torch.eye(3, dtype=torch.float64)
+    identity = torch.eye(3, dtype=torch.float64, device=CPU)
     moves = x + (1 - 3 * x) * identity
     emissions = (1 - a) / 2 + (3 * a - 1) / 2 * identity
     return from_operators(moves * emissions[:, None], start=[1 / 3] * 3, name=f"mess3({x:g}, {a:g})")
 
 
 def bloch_walk(alpha: float = 1.0, beta: float = 3.0) -> World:
-    """A qubit under weak measurement along two axes. Its beliefs are (1, x, z), with (x, z) in the unit disc."""
+    """A world of four tokens: the outcomes of weakly measuring a qubit along one of two axes.
+
+    Only the ratio of `alpha` to `beta` matters: the nearer it is to 1, the sharper each measurement. Beliefs are
+    (1, x, z), with (x, z) in the unit disc.
+    """
     alpha, beta = float(alpha), float(beta)
     size = alpha**2 + beta**2
     if not 0 < size < math.inf:
@@ -75,7 +92,7 @@ def bloch_walk(alpha: float = 1.0, beta: float = 3.0) -> World:
 
 
 def rrxor(p1: float = 0.5, p2: float = 0.5) -> World:
-    """Two random bits, which are 0 with probabilities p1 and p2, and then their exclusive or."""
+    """A world that repeats two random bits, each 0 with probabilities `p1` and `p2`, then their exclusive or."""
     p1, p2 = check_between("p1", p1, 0, 1), check_between("p2", p2, 0, 1)
     edges = [
         (0, 0, 1, p1),
@@ -89,25 +106,28 @@ def rrxor(p1: float = 0.5, p2: float = 0.5) -> World:
 
 
 def zero_one_random(p: float = 0.5) -> World:
-    """0, then 1, then a bit that is 1 with probability p."""
+    """A world that repeats 0, then 1, then a bit that is 1 with probability `p`."""
     p = check_between("p", p, 0, 1)
     return _binary("zero_one_random", [(0, 0, 1, 1), (1, 1, 2, 1), (0, 2, 0, 1 - p), (1, 2, 0, p)], p)
 
 
 def even_ones(p: float = 0.5) -> World:
-    """Ones come in pairs. Between pairs, the next bit is 1 with probability p."""
+    """A world of bits whose ones come in pairs. Between pairs, the next bit is 1 with probability `p`."""
     p = check_between("p", p, 0, 1)
     return _binary("even_ones", [(0, 0, 0, 1 - p), (1, 0, 1, p), (1, 1, 0, 1)], p)
 
 
 def no_consecutive_ones(p: float = 0.5) -> World:
-    """A 0 follows every 1. Otherwise the next bit is 1 with probability p."""
+    """A world of bits in which a 0 follows every 1. Otherwise the next bit is 1 with probability `p`."""
     p = check_between("p", p, 0, 1)
     return _binary("no_consecutive_ones", [(0, 0, 0, 1 - p), (1, 0, 1, p), (0, 1, 0, 1)], p)
 
 
 def sns(p: float = 0.5, q: float = 0.5) -> World:
-    """The simple non-unifilar source: it leaves state 0 silently with probability p, and returns with a 1 with q."""
+    """The simple non-unifilar source: a world of bits with two states, and infinitely many beliefs.
+
+    It leaves state 0 with probability `p`, and returns with probability `q`. It emits a 1 as it returns, and else 0.
+    """
     p, q = check_between("p", p, 0, 1), check_between("q", q, 0, 1)
     return _binary("sns", [(0, 0, 0, 1 - p), (0, 0, 1, p), (0, 1, 1, 1 - q), (1, 1, 0, q)], p, q)
 
@@ -115,14 +135,14 @@ def sns(p: float = 0.5, q: float = 0.5) -> World:
 def _binary(name: str, edges: list[tuple[int, int, int, float]], *parameters: float) -> World:
     """A process from its edges: the token, the old state, the new state and the probability."""
     size = 1 + max(edge[1] for edge in edges)
-    operators = torch.zeros(2, size, size, dtype=torch.float64)
+    operators = torch.zeros(2, size, size, dtype=torch.float64, device=CPU)
     for token, old, new, probability in edges:
         operators[token, old, new] = probability
     return from_operators(operators, name=f"{name}({', '.join(f'{value:g}' for value in parameters)})")
 
 
 def _fixed_vector(matrix: Float[Tensor, "d d"], name: str, tolerance: float) -> Float[Tensor, " d"]:
-    _, values, vectors = torch.linalg.svd(matrix - torch.eye(len(matrix)))
+    _, values, vectors = torch.linalg.svd(matrix - torch.eye(len(matrix), device=CPU))
     count = int((values < tolerance).sum())
     if not count:
         raise ValueError("the operators define no process: Σ Tᶻ must have an eigenvalue of 1. Rescale them.")

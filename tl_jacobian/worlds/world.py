@@ -6,14 +6,17 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import Any, ClassVar, Literal
 
+import pandas as pd
 import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
 from tl_jacobian.core.checks import as_tensor, check_fits, check_int, seeded
-from tl_jacobian.core.storage import Savable
+from tl_jacobian.core.devices import CPU, Device, precise_device
+from tl_jacobian.core.display import Shown, count
+from tl_jacobian.core.result import Result
 from tl_jacobian.worlds import joint
 from tl_jacobian.worlds.factor import FREE, Factor, Walk
 
@@ -23,44 +26,72 @@ SAMPLED = 8192
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class World(Savable, tag="World"):
-    """Tokens are mixed radix over the factors' subtokens, with factor 0 most significant.
+class World(Result, tag="World"):
+    """A process that emits tokens, and whose beliefs and probabilities are known exactly.
 
-    `noise` is None, "channel" or "mixture". Sequences never include BOS, and entry t of a result is after
-    token t. Probabilities and beliefs are float64, on the device of the tokens.
+    Make one with the functions of `tj.worlds`. At each step, each of its `factors` emits a *subtoken*, and the token
+    is those in mixed radix, with factor 0 most significant. `noise` is the kind that `noisy` added, if any, and
+    `epsilon` is its level.
+
+    Methods take token ids `[n, length]`, without BOS, as a list, array or tensor. Entry t of a result is after token t.
+    Probabilities and beliefs are float64, on the device of the tokens, or for MPS on the CPU.
     """
 
     factors: tuple[Factor, ...]
-    noise: str | None = None
+    noise: Literal["channel", "mixture"] | None = None
     epsilon: float = 0.0
+
+    _reading: ClassVar[str] = (
+        "Each factor has hidden states of its own. A belief for each needs far fewer dimensions than one joint belief."
+    )
 
     @property
     def vocab_size(self) -> int:
+        """How many tokens the world can emit. BOS is not one of them."""
         return math.prod(self.vocab_sizes)
 
     @property
     def vocab_sizes(self) -> list[int]:
+        """How many subtokens each factor can emit."""
         return [factor.vocab_size for factor in self.factors]
 
     @property
     def bos(self) -> int:
-        """The id just past the world's own tokens."""
+        """The id that starts a model's input: the one just past the world's own tokens."""
         return self.vocab_size
 
     @property
     def factored_dims(self) -> int:
+        """The dimensions that hold a separate belief for each factor."""
         return sum(factor.n_states - 1 for factor in self.factors)
 
     @property
     def joint_dims(self) -> int:
+        """The dimensions that hold one belief over every combination of the factors' states."""
         return math.prod(factor.n_states for factor in self.factors) - 1
 
     @property
     def is_independent(self) -> bool:
+        """Whether the factors have nothing to do with each other: there is no chain and no noise."""
         return not self.noise and not any(factor.control for factor in self.factors)
 
-    def sample(self, n: int, length: int, *, seed: int = 0, device: torch.device | str = "cpu") -> Sample:
-        """Draw `n` sequences of `length` tokens on `device`. The `Sample` also has their beliefs and hidden states."""
+    def sample(self, n: int, length: int, *, seed: int = 0, device: Device = "cpu") -> Sample:
+        """Draw sequences from the world.
+
+        Args:
+            n: how many sequences.
+            length: the tokens in each, not counting BOS.
+            seed: fixes the draw. CUDA draws other sequences from it than the CPU and MPS do.
+            device: where the tokens go.
+
+        Returns:
+            A `Sample`, with the tokens, the beliefs and the hidden states.
+
+        Example:
+            >>> sample = tj.worlds.five_factors().sample(100, 7)
+            >>> inputs, beliefs = sample.with_bos(), sample.beliefs[0]
+        """
+        home, device = device, precise_device(device)
         shape = n, length = check_int("n", n, 1), check_int("length", length, 1)
         per_token = 8 * sum(factor.n_states + 3 for factor in self.factors)
         check_fits(f"a sample of {n:,} x {length:,} tokens", n * length * per_token, "Lower n.", device)
@@ -75,32 +106,34 @@ class World(Savable, tag="World"):
         tokens = self.join([walk.subtokens for walk in walks])
         emitted = tokens, int(torch.randint(2**62, (), generator=generator, device=device))
         if self.noise == "channel":
-            return Sample(torch.where(replaced, uniform, tokens), self, None, emitted)
+            return Sample(torch.where(replaced, uniform, tokens).to(home), self, None, emitted)
         if self.noise:
             self._refuse_impossible(tokens, torch.stack([walk.probs for walk in walks]))
-        return Sample(tokens, self, [walk.beliefs for walk in walks], emitted)
+        return Sample(tokens.to(home), self, [walk.beliefs for walk in walks], emitted)
 
     def beliefs(self, tokens: Any) -> list[Float[Tensor, "n length d"]]:
-        """Each factor's belief after each token. Under the noisy channel these are marginals."""
+        """For each factor, its belief after each of the `tokens`. Under the noisy channel these are marginals."""
         return self.factor_beliefs([state[:, 1:] for state in self.filter(tokens)[0]])
 
     def joint_beliefs(self, tokens: Any) -> Float[Tensor, "n length joint"]:
+        """The belief over every combination of the factors' states, after each of the `tokens`."""
         ids = self._read(tokens)
         joint.check_joint_fits(self.factors, 2 * ids.numel(), ids.device)
         return joint.kronecker([state[:, 1:] for state in self.filter(ids)[0]])
 
     def log_prob(self, tokens: Any) -> Float[Tensor, " n"]:
+        """The natural logarithm of the probability of each sequence in `tokens`."""
         return self.filter(tokens)[1].log().sum(1)
 
     def next_token_probs(self, tokens: Any) -> Float[Tensor, "n length vocab"]:
-        """The distribution of the token that follows each token."""
+        """The distribution of the token that follows each of the `tokens`: what the best possible model predicts."""
         return self.predict([state[:, 1:] for state in self.filter(tokens)[0]])
 
     def optimal_loss(self, length: int = 8, *, seed: int = 0) -> float:
         """The least possible mean cross-entropy, in nats, over the first `length` tokens.
 
         It is exact where the sequences can be enumerated, a factor at a time if they are independent.
-        Otherwise it is the mean of the exact entropies along 8,192 sampled sequences.
+        Otherwise it is the mean of the exact entropies along 8,192 sequences, which `seed` draws.
         """
         length = check_int("length", length, 1)
         if self.is_independent and len(self.factors) > 1:
@@ -126,9 +159,9 @@ class World(Savable, tag="World"):
             chunks = self.sample(SAMPLED, length, seed=seed).tokens.split(max(1, 2**21 // (length * self.vocab_size)))
             predictions = (self.predict([s[:, :-1] for s in self.filter(chunk)[0]]) for chunk in chunks)
             return sum(float(measure(probs).sum()) for probs in predictions) / (SAMPLED * length)
-        tokens, total = torch.zeros(1, 0, dtype=torch.long), 0.0
+        tokens, total = torch.zeros(1, 0, dtype=torch.long, device=CPU), 0.0
         for t in range(length):
-            states, probs = self.filter(tokens, check=False)
+            states, probs = self._filter(tokens)
             following = self.predict([state[:, -1] for state in states])
             total += float(probs.prod(1) @ measure(following))
             if t + 1 < length:
@@ -137,31 +170,43 @@ class World(Savable, tag="World"):
         return total / length
 
     def split(self, tokens: Any) -> list[Int[Tensor, "..."]]:
-        """Each factor's subtokens, from one token id, or from a list, array or tensor of them."""
+        """For each factor, its subtokens in `tokens`, which is one id or a list, array or tensor of any shape."""
         return list(torch.unravel_index(_ids("token", tokens, self.vocab_size, is_token=True), self.vocab_sizes))
 
     def join(self, subtokens: Sequence[Any]) -> Int[Tensor, "..."]:
-        """The inverse of `split`: token ids, from an integer, list, array or tensor of subtokens for each factor."""
+        """The inverse of `split`: token ids, from an integer, list, array or tensor of `subtokens` for each factor."""
         if len(subtokens) != len(self.factors):
             raise ValueError(f"pass subtokens for each of the {len(self.factors)} factors, not for {len(subtokens)}.")
-        tokens = torch.tensor(0)
-        for index, (size, subtoken) in enumerate(zip(self.vocab_sizes, subtokens)):
-            tokens = tokens * size + _ids(f"factor {index}'s subtoken", subtoken, size)
+        parts = [
+            _ids(f"factor {i}'s subtoken", z, size) for i, (z, size) in enumerate(zip(subtokens, self.vocab_sizes))
+        ]
+        tokens = torch.tensor(0, device=next((part.device for part in parts if not part.is_cpu), CPU))
+        for size, part in zip(self.vocab_sizes, parts):
+            tokens = tokens * size + part.to(tokens.device)
         return tokens.contiguous()
 
     def marginals(self, probs: Float[Tensor, "... vocab"]) -> list[Float[Tensor, "... token"]]:
-        """Each factor's share of a distribution over tokens, such as a model's. A BOS entry is dropped."""
-        sizes, probs = self.vocab_sizes, as_tensor(probs)[..., : self.vocab_size]
+        """For each factor, the distribution of its subtoken under `probs`, such as a model's softmax.
+
+        The last axis of `probs` runs over the tokens. An entry for BOS is dropped.
+        """
+        sizes, probs = self.vocab_sizes, as_tensor(probs)
+        if probs.shape[-1:] not in ((self.vocab_size,), (self.vocab_size + 1,)):
+            raise ValueError(
+                f"probs must end in an axis over this world's {self.vocab_size:,} tokens, with or without BOS, but has "
+                f"shape {tuple(probs.shape)}."
+            )
+        probs = probs[..., : self.vocab_size]
         return [probs.unflatten(-1, (math.prod(sizes[:i]), size, -1)).sum((-3, -1)) for i, size in enumerate(sizes)]
 
-    def filter(
-        self, tokens: Any, *, check: bool = True
-    ) -> tuple[list[Float[Tensor, "n length+1 d"]], Float[Tensor, "n length"]]:
-        """The *states* before the first token and after each, and each token's probability.
+    def filter(self, tokens: Any) -> tuple[list[Float[Tensor, "n length+1 d"]], Float[Tensor, "n length"]]:
+        """The *states* before the first of the `tokens` and after each, and each token's probability.
 
         States are a belief for each factor, or under the noisy channel one joint belief.
         """
-        ids = self._read(tokens) if check else tokens
+        return self._filter(self._read(tokens))
+
+    def _filter(self, ids: Int[Tensor, "n length"]) -> tuple[list[Tensor], Tensor]:
         if self.noise == "channel":
             beliefs, probs = joint.filter_channel(self.factors, self.epsilon, self.split(ids))
             return [beliefs], probs
@@ -171,10 +216,11 @@ class World(Savable, tag="World"):
         return [walk.beliefs for walk in walks], self._mix(each.prod(0))
 
     def factor_beliefs(self, states: Sequence[Tensor]) -> list[Float[Tensor, "... d"]]:
+        """Each factor's belief, from `states` that `filter` gave."""
         return joint.marginals(self.factors, states[0]) if self.noise == "channel" else list(states)
 
     def predict(self, states: Sequence[Tensor], dtype: torch.dtype = torch.float64) -> Float[Tensor, "... vocab"]:
-        """The distribution of the next token, from states that `filter` gave."""
+        """The distribution of the next token, in `dtype`, from `states` that `filter` gave."""
         shape, device = states[0].shape[:-1], states[0].device
         check_fits(
             f"{shape.numel():,} distributions over {self.vocab_size:,} tokens",
@@ -204,7 +250,7 @@ class World(Savable, tag="World"):
         ids = torch.atleast_2d(_ids("token", tokens, self.vocab_size, is_token=True))
         if ids.ndim != 2 or not ids.numel():
             raise ValueError(f"tokens must be [n, length] and not empty, but has shape {tuple(ids.shape)}.")
-        return ids
+        return ids.to(precise_device(ids.device))
 
     def _refuse_impossible(self, tokens: Tensor, probs: Float[Tensor, "factor n length"]) -> None:
         impossible = ~(probs > IMPOSSIBLE).all(0)
@@ -216,15 +262,19 @@ class World(Savable, tag="World"):
                 f"probability {'zero without the noise' if self.noise else 'zero'}.{hint}"
             )
 
-    def __repr__(self) -> str:
+    def _answer(self) -> str:
         joined = "".join((" → " if f.control else " × ") + f.name for f in self.factors)[3:]
         noise = f", {self.noise} noise {self.epsilon:g}" if self.noise else ""
-        return f"World({joined}{noise}; {self.vocab_size:,} tokens)"
+        return f"{joined}{noise}; {self.vocab_size:,} tokens"
+
+    def _preview(self) -> pd.DataFrame:
+        rows = [(factor.name, factor.n_states, factor.vocab_size) for factor in self.factors]
+        return pd.DataFrame(rows, columns=["name", "states", "subtokens"]).rename_axis("factor")
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Sample:
-    """Sequences from a world, without BOS.
+class Sample(Shown):
+    """Sequences from a `world`. The `tokens` are `[n, length]`, without BOS.
 
     `beliefs` and `hidden_states` are lists with an entry for each factor. Their entry t is after token t.
     """
@@ -241,6 +291,7 @@ class Sample:
 
     @cached_property
     def beliefs(self) -> list[Float[Tensor, "n length d"]]:
+        """For each factor, the best possible observer's belief about its state after each token."""
         return self.world.factor_beliefs([state[:, 1:] for state in self.states])
 
     @cached_property
@@ -265,11 +316,11 @@ class Sample:
         ]
 
     def with_bos(self) -> Int[Tensor, "n length+1"]:
-        """The tokens as a model reads them."""
+        """The tokens as a model reads them, with BOS first."""
         return torch.nn.functional.pad(self.tokens, (1, 0), value=self.world.bos)
 
-    def __repr__(self) -> str:
-        return f"Sample({self.tokens.shape[0]:,} sequences of {self.tokens.shape[1]} tokens)"
+    def _answer(self) -> str:
+        return f"{count(len(self.tokens), 'sequence')} of {count(self.tokens.shape[1], 'token')}"
 
 
 def _ids(noun: str, value: Any, size: int, *, is_token: bool = False) -> Int[Tensor, "..."]:
