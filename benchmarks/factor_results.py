@@ -12,9 +12,9 @@ from tl_jacobian import worlds
 from tl_jacobian.host.loading import quiet_host
 
 
-def trained(world, seed):
+def trained(world, seed, optimizer="adam"):
     toy = tj.toy_transformer(world, seed=seed)
-    tj.train_on_world(toy, world, seed=seed, probe_at=[], **QUIET)
+    tj.train_on_world(toy, world, optimizer=optimizer, seed=seed, probe_at=[], **QUIET)
     models = {"trained": toy, "untrained": tj.toy_transformer(world, seed=seed)}
     for name, model in models.items():
         report = tj.probe_factors(model, world, baseline=False, seed=1000 + seed, **QUIET)
@@ -57,6 +57,7 @@ def template(seed):
 
 EXPERIMENTS = {
     "five": lambda seed: trained(worlds.five_factors(), seed),
+    "muon": lambda seed: trained(worlds.five_factors(), seed, "muon"),
     "chain": lambda seed: trained(worlds.five_factor_chain(), seed),
     "attractor": attractor,
     "template": template,

@@ -1,12 +1,13 @@
 """Worlds, training and probes."""
 
 import itertools
+from functools import partial
 
 import torch
 from torch import nn
 
 import tl_jacobian as tj
-from benchmarks.harness import best, compare, forward, report
+from benchmarks.harness import best, compare, forward, report, seconds
 from tl_jacobian import worlds
 from tl_jacobian.factors.training import training_batches
 
@@ -68,6 +69,16 @@ def run(bench):
     )
 
 
+def optimisers(bench, seeds=(1, 2, 3), names=("muon", "adam")):
+    """The whole default call, with its eight small probes. Muon's settings were tuned on seeds 0 and 100."""
+    world = worlds.five_factors()
+    for name, seed in itertools.product(names, seeds):
+        toy = tj.toy_transformer(world, seed=seed)
+        taken = seconds(partial(tj.train_on_world, toy, world, optimizer=name, seed=seed, progress=False))
+        found = tj.probe_factors(toy, world, baseline=False, seed=1000 + seed, progress=False)
+        print(f"{name}, seed {seed}: {taken:.1f} s. {found}", flush=True)
+
+
 def probes(bench):
     model, tokens = bench.model, bench.tokens(bench.count(256), 32)
     sites = [f"blocks.{layer}.hook_resid_post" for layer in (1, model.cfg.n_layers // 2, model.cfg.n_layers - 1)]
@@ -76,6 +87,13 @@ def probes(bench):
         "forward pass",
         lambda: tj.fit_probe(model, tokens, tokens[:, -1].log1p(), at=sites, progress=False),
         lambda: forward(model, tokens),
+    )
+    few, every = tokens[:64, :8], [f"blocks.{layer}.hook_resid_post" for layer in range(model.cfg.n_layers)]
+    compare(
+        f"fit_probe at every block, {len(few)} x 8 tokens",
+        "forward pass",
+        lambda: tj.fit_probe(model, few, few[:, -1].log1p(), at=every, progress=False),
+        lambda: forward(model, few),
     )
     values = {"a": ["red", "blue", "green", "black", "white", "brown"], "b": ["cat", "dog", "bird", "horse", "fish"]}
     values["c"] = ["Paris", "London", "Rome", "Berlin", "Madrid", "Tokyo"]

@@ -8,6 +8,7 @@ from tests.support import models
 from tests.support.reference import error
 from tests.support.results import same
 from tl_jacobian import worlds
+from tl_jacobian.factors.fitting import RidgeSearch
 
 SITE = "blocks.1.hook_resid_post"
 PAIR = worlds.independent([worlds.mess3(), worlds.bloch_walk()])
@@ -41,11 +42,13 @@ def test_probe_factors_recovers_planted_subspaces(orthogonal):
     assert report.untrained_overlap > 0.01
 
 
+@pytest.mark.any_host
 def test_probe_factors_finds_nothing_when_the_beliefs_are_shuffled():
     report = tj.probe_factors(planted(PAIR, models.vector(6, 12), shuffle=True), PAIR, n=1024, frozen=1, baseline=False)
     assert report.r2.abs().max() < 0.02
 
 
+@pytest.mark.any_host
 def test_dependent_factors_use_the_regressions_directions():
     world = worlds.chain([[worlds.mess3()], [worlds.bloch_walk(1, beta) for beta in (2, 3, 4)]])
     directions = torch.linalg.qr(models.vector(12, 6)).Q.T
@@ -63,6 +66,7 @@ def test_several_sites_give_the_reports_that_each_gives_alone():
         tj.probe_factors(model, PAIR, n=8, length=2)
 
 
+@pytest.mark.any_host
 def test_token_r2_is_what_the_current_token_explains():
     world = worlds.independent([worlds.mess3(0.05, 0.6), worlds.no_consecutive_ones()])
     report = tj.probe_factors(tj.toy_transformer(world, n_layers=1, d_model=12), world, frozen=1, baseline=False)
@@ -75,6 +79,7 @@ def test_token_r2_is_what_the_current_token_explains():
     assert f"token alone {report.token_r2.mean():.3f}" in repr(report)
 
 
+@pytest.mark.any_host
 def test_two_state_beliefs_get_panels_as_large_as_the_others():
     world = worlds.independent([worlds.mess3(), worlds.even_ones(), worlds.sns()])
     report = tj.probe_factors(tj.toy_transformer(world, n_layers=1, d_model=12), world, n=64, frozen=1, baseline=False)
@@ -85,9 +90,14 @@ def test_two_state_beliefs_get_panels_as_large_as_the_others():
     assert figure.axes[2].collections[0].get_offsets()[:, 0].tolist() == report.true[2][:, 1].tolist()
 
 
+@torch.no_grad()
 def activations(model, prompts):
-    with torch.no_grad():
-        return [model.run_with_cache(torch.tensor([prompt]))[1][SITE][0] for prompt in prompts]
+    """From the host's own cache, with a pass for each length."""
+    found = {}
+    for length in set(map(len, prompts)):
+        alike = [tuple(prompt) for prompt in prompts if len(prompt) == length]
+        found.update(zip(alike, model.run_with_cache(torch.tensor(alike))[1][SITE]))
+    return [found[tuple(prompt)] for prompt in prompts]
 
 
 def test_fit_probe_recovers_a_planted_readout_and_nothing_from_shuffled_labels(model):
@@ -101,6 +111,37 @@ def test_fit_probe_recovers_a_planted_readout_and_nothing_from_shuffled_labels(m
     assert tj.fit_probe(model, PROMPTS, shuffled, at=SITE).r2 < 0.02
 
 
+@pytest.mark.any_host
+@pytest.mark.parametrize("n", [12, 40, 41, 150])
+def test_the_ridge_search_is_plain_ridge_regression_with_few_examples_or_many(n):
+    x, ridges, tunes = models.vector(n, 40).double() + 100, [1e-3, 1e-1, 10.0], torch.arange(n) % 4 == 0
+    y = torch.stack([x[:, 0] - x[:, 1], models.vector(n, seed=1).double()], 1)
+
+    def plain(rows, target, ridge):
+        centred = x[rows] - x[rows].mean(0)
+        gram = centred.T @ centred
+        weight = torch.linalg.solve(gram + ridge * gram.trace() / 40 * torch.eye(40).double(), centred.T @ target[rows])
+        return weight, (target[rows] - x[rows] @ weight).mean()
+
+    search = RidgeSearch(40, torch.device("cpu"))
+    for rows in torch.arange(n).split(7):
+        search.add(torch.cat([x, y], 1)[rows], tunes[rows])
+    fits, chosen = search.solve(1, ridges)
+    for run, (target, (weight, bias)) in enumerate(zip(y.T, fits)):
+        trials = {ridge: plain(~tunes, target, ridge) for ridge in ridges}
+        best = min(ridges, key=lambda ridge: (x @ trials[ridge][0] + trials[ridge][1] - target)[tunes].norm())
+        expected = plain(slice(None), target, best)
+        assert error(weight[:, 0], expected[0]) < 1e-8
+        assert bias.item() == pytest.approx(expected[1].item(), abs=1e-6)
+        assert run or chosen == best
+
+
+@pytest.mark.any_host
+def test_an_activation_that_never_varies_predicts_the_mean(model):
+    probe = tj.fit_probe(model, [[first, 7] for first in range(12)], models.vector(12), at="hook_embed")
+    assert not probe.weight.any()
+
+
 def test_a_probe_on_every_token_reads_during_the_users_own_pass(model):
     targets = [x[:, :3] for x in activations(model, PROMPTS[:30])]
     probe, readings = tj.fit_probe(model, PROMPTS[:30], targets, at=SITE), []
@@ -109,6 +150,7 @@ def test_a_probe_on_every_token_reads_during_the_users_own_pass(model):
     assert error(readings[0][0], activations(model, PROMPTS[40:41])[0][:, :3]) < 1e-5
 
 
+@pytest.mark.any_host
 def test_copies_of_a_prompt_cannot_leak_into_the_score(model):
     labels = models.vector(15).repeat(10)
     assert tj.fit_probe(model, PROMPTS[:15] * 10, labels, at=SITE, ridge=0).r2 < 0.5
@@ -118,11 +160,13 @@ STEMS = models.prompts(*[4] * 14)
 BRANCHES = [[*stem, ending] for ending in range(6) for stem in STEMS]
 
 
+@pytest.mark.any_host
 def test_prompts_that_agree_up_to_the_position_cannot_leak_into_the_score(model):
     noise = models.vector(14).repeat(6)
     assert tj.fit_probe(model, BRANCHES, noise, at=SITE, position=3).r2 < 0.5
 
 
+@pytest.mark.any_host
 def test_tokens_that_prompts_start_with_cannot_leak_into_the_score(model):
     """Each stem's tokens have large random targets, which a probe can learn by heart. The endings have noise."""
     stems, endings = 100 * models.vector(3, 4, 1), models.vector(90, 1, 1, seed=1)
@@ -131,6 +175,7 @@ def test_tokens_that_prompts_start_with_cannot_leak_into_the_score(model):
     assert tj.fit_probe(model, prompts, targets, at=SITE).r2 < 0.1
 
 
+@pytest.mark.any_host
 def test_groups_keep_relatives_on_one_side(model):
     prompts = [[first, 7, last] for last in range(14) for first in range(8)]
     subjects, site = [prompt[-1] for prompt in prompts], "blocks.0.hook_resid_pre"
@@ -146,6 +191,7 @@ def last_activations(model):
     return torch.stack([x[-1] for x in activations(model, PROMPTS)])
 
 
+@pytest.mark.any_host
 def test_classes_in_any_form_are_found_and_their_control_is_the_majority(model):
     states = last_activations(model)
     flags = states[:, 0] > states[:, 0].quantile(0.7)
@@ -169,6 +215,7 @@ def test_every_token_can_have_a_class(model):
     assert probe.accuracy == 1 > 0.5 > probe.control
 
 
+@pytest.mark.any_host
 @pytest.mark.parametrize("classes", [True, False])
 def test_the_error_is_the_spread_over_independent_samples(model, classes):
     """With near-copies in groups, which would halve an error that counted prompts."""
@@ -186,6 +233,7 @@ def test_the_error_is_the_spread_over_independent_samples(model, classes):
     assert np.mean([probe.error for probe in probes]) == pytest.approx(scores.std(ddof=1), rel=0.3)
 
 
+@pytest.mark.any_host
 def test_the_control_is_what_meaningless_labels_score(model):
     draws = np.random.default_rng(0).choice(["a", "b", "c"], (30, 150), p=[0.5, 0.3, 0.2])
     probes = [tj.fit_probe(model, PROMPTS[:150], labels, at=SITE) for labels in draws]
@@ -194,6 +242,7 @@ def test_the_control_is_what_meaningless_labels_score(model):
     assert (gains > [2 * probe.error for probe in probes]).mean() <= 0.1
 
 
+@pytest.mark.any_host
 @pytest.mark.parametrize(
     ("count", "targets", "message"),
     [

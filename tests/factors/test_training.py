@@ -6,7 +6,8 @@ import tl_jacobian as tj
 from tests.support import models
 from tests.support.reference import error
 from tl_jacobian import worlds
-from tl_jacobian.factors import training
+from tl_jacobian.factors import muon, training
+from tl_jacobian.host.toy import hidden_matrices, toy_weights
 
 WORLD = worlds.independent([worlds.mess3(0.05, 0.9), worlds.bloch_walk()])
 
@@ -35,6 +36,7 @@ def test_exact_gradient_equals_the_expected_sampled_gradient():
     assert error(gradients["exact"][1], gradients["sampled"][1]) > 0.1
 
 
+@pytest.mark.any_host
 def test_training_batches_pair_each_input_with_its_true_next_distribution():
     inputs, following, optimal = next(training.training_batches(WORLD, 5, 3, 0, torch.device("cpu"), torch.float64))
     assert inputs[:, 0].eq(WORLD.bos).all()
@@ -42,17 +44,23 @@ def test_training_batches_pair_each_input_with_its_true_next_distribution():
     assert error(optimal[:, 1:], WORLD.next_token_probs(inputs[:, 1:])) < 1e-12
 
 
-@pytest.mark.parametrize("targets", ["exact", "sampled"])
-def test_training_approaches_the_optimal_predictor(targets):
-    model = small_toy()
-    table = tj.train_on_world(
-        model, WORLD, steps=150, targets=targets, learning_rate=0.01, probe_at=[0, 150]
-    ).to_frame()
+@pytest.mark.parametrize(
+    ("optimizer", "targets"),
+    [
+        ("adam", "exact"),
+        pytest.param("adam", "sampled", marks=pytest.mark.any_host),
+        pytest.param("muon", "exact", marks=pytest.mark.any_host),
+    ],
+)
+def test_training_approaches_the_optimal_predictor(optimizer, targets):
+    options = {"optimizer": optimizer, "targets": targets, "learning_rate": 0.01}
+    table = tj.train_on_world(small_toy(), WORLD, steps=150, probe_at=[0, 150], **options).to_frame()
     assert 0 < table["kl"].iloc[-1] < 0.1 * table["kl"][0]
     assert table["loss"][-20:].mean() == pytest.approx(WORLD.optimal_loss(4), abs=0.06)
     assert table.dropna()["step"].tolist() == [0, 150]
 
 
+@pytest.mark.any_host
 def test_a_model_of_dependent_factors_passes_under_the_factored_gap():
     coins = [worlds.from_operators([[[p, 0], [0, p]], [[0, 1 - p], [1 - p, 0]]]) for p in (0.1, 0.5, 0.9)]
     world = worlds.chain([[worlds.mess3()], coins])
@@ -64,6 +72,7 @@ def test_a_model_of_dependent_factors_passes_under_the_factored_gap():
     assert [line.get_ydata()[0] for line in history.plot_probes().axes[1].lines] == [last["dims"], last["dims_99"]]
 
 
+@pytest.mark.any_host
 def test_clamping_one_factor_moves_its_own_prediction_ten_times_more_than_the_others():
     world = worlds.independent([worlds.mess3(), worlds.bloch_walk(), worlds.bloch_walk()])
     model = tj.toy_transformer(world, n_layers=1, d_model=48, n_ctx=5)
@@ -110,6 +119,76 @@ def test_an_interrupt_leaves_the_model_of_the_last_whole_step():
         assert models.state(interrupted) == (modes, hooks, models.state(finished)[2], random_state)
 
 
+def test_an_interrupt_between_the_two_optimisers_leaves_no_half_step(monkeypatch):
+    def interrupt(x):
+        raise KeyboardInterrupt
+
+    toy = small_toy()
+    monkeypatch.setattr(muon, "orthogonalised", interrupt)
+    with pytest.raises(KeyboardInterrupt):
+        tj.train_on_world(toy, WORLD, optimizer="muon", probe_at=[])
+    assert all(map(torch.equal, toy.parameters(), small_toy().parameters()))
+
+
+@pytest.mark.any_host
+@pytest.mark.parametrize("shape", [(8, 8), (8, 20), (20, 8)])
+def test_orthogonalising_keeps_the_singular_vectors_and_evens_out_the_values(shape):
+    left, _, right = torch.linalg.svd(models.vector(2, *shape).double(), full_matrices=False)
+    values = torch.logspace(0, -2.5, 8).double() * torch.tensor([1e-4, 50]).double()[:, None]
+    core = left.mT @ muon.orthogonalised(left * values[:, None] @ right) @ right.mT
+    found = core.diagonal(dim1=1, dim2=2)
+    assert error(core, found.diag_embed()) < 1e-9
+    assert 0.68 < found.min() < found.max() < 1.21
+
+
+def test_muon_updates_each_whole_matrix_on_every_host_by_the_plain_formula():
+    toy, carrier = small_toy().to(torch.float64), small_toy().to(torch.float64)
+    expected = {name: view.clone() for name, view in toy_weights(toy).items()}
+    rows = {"q": 24, "k": 24, "v": 24, "o": 24, "up": 96, "down": 24}
+    momenta, optimiser = dict.fromkeys(rows, 0), muon.Muon(hidden_matrices(toy))
+    optimiser.param_groups[0]["lr"] = 0.1
+    for step in range(3):
+        for index, (weight, gradient) in enumerate(zip(toy.parameters(), carrier.parameters())):
+            weight.grad = gradient.detach().copy_(models.vector(*weight.shape, seed=100 * step + index)).clone()
+        optimiser.step()
+        for part, n_rows in rows.items():
+            name = f"blocks.0.{part}.weight"
+            gradient = toy_weights(carrier)[name].reshape(n_rows, -1)
+            momenta[part] = muon.MOMENTUM * momenta[part] + gradient
+            left, values, right = torch.linalg.svd(gradient + muon.MOMENTUM * momenta[part], full_matrices=False)
+            values = values / values.norm()
+            for _ in range(5):
+                values = 3.4445 * values - 4.775 * values**3 + 2.0315 * values**5
+            expected[name] -= (
+                0.1 * 0.2 * max(gradient.shape) ** 0.5 * (left * values @ right).view(expected[name].shape)
+            )
+    assert all(torch.allclose(view, expected[name], atol=1e-9) for name, view in toy_weights(toy).items())
+
+
+@pytest.mark.parametrize(("family", "n_matrices"), [("gpt2", 6), ("llama", 7)])
+def test_muon_trains_every_block_matrix_of_another_model_and_leaves_frozen_ones(family, n_matrices):
+    model, world = models.build(family), worlds.from_operators([[[1 / 49]]] * 49)
+    matrices = list(hidden_matrices(model))
+    before = [weight.detach().clone() for weight in matrices]
+    frozen = matrices[-1].requires_grad_(False)
+    tj.train_on_world(model, world, optimizer="muon", steps=1, length=2)
+    assert torch.equal(frozen, before[-1])
+    assert sum(not torch.equal(*pair) for pair in zip(before, matrices)) == n_matrices * models.LAYERS - 1
+
+
+@pytest.mark.any_host
+def test_adam_is_the_default_and_each_optimiser_has_its_own_settings():
+    histories = [tj.train_on_world(small_toy(), WORLD, steps=1, probe_at=[], **o) for o in ({}, {"optimizer": "muon"})]
+    settings = [[h.provenance.options[key] for key in ("optimizer", "batch_size", "learning_rate")] for h in histories]
+    assert settings == [["adam", 128, 1e-3], ["muon", 64, 1e-2]]
+    with pytest.raises(ValueError, match="optimizer must be one of"):
+        tj.train_on_world(small_toy(), WORLD, optimizer="sgd")
+    toy = small_toy()
+    toy.blocks.requires_grad_(False)
+    with pytest.raises(ValueError, match="none is trainable"):
+        tj.train_on_world(toy, WORLD, optimizer="muon")
+
+
 def test_a_saved_toy_reopens_with_the_same_logits(tmp_path):
     model, tokens = small_toy(), WORLD.sample(4, 3).with_bos()
     tj.train_on_world(model, WORLD, steps=3, probe_at=[])
@@ -121,8 +200,6 @@ def test_a_saved_toy_reopens_with_the_same_logits(tmp_path):
 
 def test_a_toy_computes_the_same_function_on_every_host():
     """Against a plain torch layer, loaded with the weights under their host-neutral names."""
-    from tl_jacobian.host.toy import toy_weights
-
     model, tokens = small_toy(), WORLD.sample(4, 3).with_bos()
     tj.train_on_world(model, WORLD, steps=3, learning_rate=0.05, probe_at=[])
     flat = {name.removeprefix("blocks.0."): view.flatten() for name, view in toy_weights(model).items()}
@@ -145,6 +222,7 @@ def test_a_model_that_does_not_fit_the_world_is_refused(call):
         call(small_toy(), WORLD, length=4)
 
 
+@pytest.mark.any_host
 def test_numpy_scalars_train_the_same_model(tmp_path):
     toy = small_toy(d_model=np.int64(24), n_heads=np.int8(3), seed=np.int32(1))
     options = {"learning_rate": np.float32(0.25), "probe_at": np.array([2]), "seed": np.int32(1)}
@@ -153,6 +231,7 @@ def test_numpy_scalars_train_the_same_model(tmp_path):
     assert tj.load(tmp_path / "history").table.equals(plain.table)
 
 
+@pytest.mark.any_host
 @pytest.mark.parametrize(
     "call",
     [

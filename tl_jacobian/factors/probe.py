@@ -6,24 +6,26 @@ import itertools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, ClassVar, overload
 
 import pandas as pd
 import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
-from tl_jacobian.core import plotting
 from tl_jacobian.core.checks import as_tensor, check_between, check_fits, check_int, seeded
-from tl_jacobian.core.moments import Moments
+from tl_jacobian.core.devices import CPU, converted
+from tl_jacobian.core.display import count
 from tl_jacobian.core.provenance import Provenance
-from tl_jacobian.core.regression import Fit, ridge_fits, squared_errors
-from tl_jacobian.core.storage import Savable
+from tl_jacobian.core.regression import Fit
+from tl_jacobian.core.result import Result
 from tl_jacobian.core.subspace import Subspace
+from tl_jacobian.factors import plots
+from tl_jacobian.factors.fitting import RidgeSearch
 from tl_jacobian.factors.splitting import FIT, SCORE, TUNE, Split, split_examples
 from tl_jacobian.factors.targets import Targets, read_targets
 from tl_jacobian.host.activations import read_activations
-from tl_jacobian.host.model import Host
+from tl_jacobian.host.model import Host, Model
 from tl_jacobian.host.prompts import Prompts, Tokens, read_prompts, resolve_position
 
 if TYPE_CHECKING:
@@ -34,8 +36,10 @@ SHUFFLES = 8
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Probe(Savable, tag="Probe", added_options={"grouped": False}):
-    """targets ≈ activation · weight + bias, at `site`. `r2` is over all the targets, on held-out prompts.
+class Probe(Result, tag="Probe", added_options={"grouped": False}):
+    """A linear readout: targets ≈ activation · `weight` + `bias`, at `site`. Call it on an activation to read that.
+
+    `r2` is over all the targets and `r2_by_target` is for each, both on held-out prompts.
 
     A probe for `classes` gives a score for each, and the highest is its guess. It has a held-out `accuracy`, and a
     `control`: the mean accuracy of the same procedure on shuffled labels. Otherwise those three are None.
@@ -53,6 +57,11 @@ class Probe(Savable, tag="Probe", added_options={"grouped": False}):
     control: float | None = None
     error: float | None = None
 
+    _reading: ClassVar[str] = (
+        "The score is on prompts that the probe was not fitted on. An R² of 0 is no better than the mean, and an "
+        "accuracy counts only as far as it exceeds that on shuffled labels."
+    )
+
     @property
     def subspace(self) -> Subspace:
         """The directions that the probe reads, strongest first."""
@@ -60,43 +69,80 @@ class Probe(Savable, tag="Probe", added_options={"grouped": False}):
         return Subspace(left[:, values >= 1e-6 * values[0]], self.site)
 
     def __call__(self, activation: Float[Tensor, "... width"]) -> Float[Tensor, "... target"]:
+        """The probe's estimate of the targets, or its score for each class, on the device of `activation`."""
         activation = as_tensor(activation)
         if activation.shape[-1] != len(self.weight):
             raise ValueError(f"the probe reads {len(self.weight)} numbers, but got shape {tuple(activation.shape)}.")
         wide = activation.to(torch.promote_types(activation.dtype, torch.float32))
-        return wide @ self.weight.to(wide) + self.bias.to(wide)
+        weight, bias = (converted(x, wide.device, wide.dtype) for x in (self.weight, self.bias))
+        return wide @ weight + bias
 
     def hooks(self, readings: list[Tensor]) -> list[tuple[str, Callable[..., None]]]:
         """A hook list that appends the probe's `[batch, pos, target]` reading of each pass to `readings`."""
         return [(self.site, lambda activation, hook: readings.append(self(activation.flatten(2)).detach()))]
 
     def to_frame(self) -> pd.DataFrame:
-        """The held-out R² of each target, or of each class's indicator."""
-        return pd.DataFrame({"target": self.classes or range(len(self.bias)), "r2": self.r2_by_target.numpy()})
+        """A row for each `target`, or for each class's indicator, with its held-out `r2`."""
+        return pd.DataFrame({"target": self.classes or range(len(self.bias)), "r2": self.r2_by_target.tolist()})
 
-    def plot(self, ax: Axes | None = None) -> Axes:
-        """The held-out R² of each target, or for classes the accuracy beside its control."""
+    def plot(self, ax: Axes | None = None, *, label: str = "", **style: Any) -> Axes:
+        """Draw the held-out R² of each target, or for classes the accuracy beside its control, and return the axes.
+
+        Args:
+            ax: the axes to draw on, which other probes may share. By default, those of a new figure.
+            label: this probe's name in the figure. By default, its site.
+            style: matplotlib's keywords for the markers.
+        """
+        label = label or self.site
         if self.accuracy is None or self.control is None:
-            ax = plotting.axes(ax, "target", "held-out R²", f"Probe at {self.site}", whole_x=True)
-            ax.bar(range(len(self.bias)), self.r2_by_target.numpy())
-            return ax
-        ax = plotting.axes(ax, "labels", "held-out accuracy", f"Probe for {len(self.bias)} classes at {self.site}")
-        ax.bar("true", self.accuracy, yerr=self.error, capsize=4)
-        ax.bar("shuffled", self.control, color=plotting.GREY)
-        ax.set_ylim(0, 1.05)
-        return ax
+            return plots.probe_r2(self.r2_by_target.tolist(), self._subject(), ax, label, style)
+        return plots.probe_accuracy(self.accuracy, self.error, self.control, self._subject(), ax, label, style)
 
-    def __repr__(self) -> str:
-        count, error = len(self.bias), "" if self.error is None else f" ± {self.error:.3f}"
+    def _answer(self) -> str:
+        size, error = len(self.bias), "" if self.error is None else f" ± {self.error:.3f}"
         if self.classes:
-            score = f"{count} classes, held-out accuracy {self.accuracy:.3f}{error}, shuffled labels {self.control:.3f}"
-        else:
-            score = f"regression on {count} target{'s' * (count > 1)}, held-out R² {self.r2:.3f}{error}"
-        return f"Probe({self.site}, {score})"
+            score = f"held-out accuracy {self.accuracy:.3f}{error}, shuffled labels {self.control:.3f}"
+            return f"{size:,} classes at {self.site}, {score}"
+        return f"regression on {count(size, 'target')} at {self.site}, held-out R² {self.r2:.3f}{error}"
+
+    def _preview(self) -> pd.DataFrame:
+        return self.to_frame()
+
+
+@overload
+def fit_probe(
+    model: Model,
+    prompts: Prompts,
+    targets: Any,
+    *,
+    at: str,
+    position: int = -1,
+    groups: Any = None,
+    ridge: float | None = None,
+    held_out: float = 0.2,
+    seed: int = 0,
+    progress: bool = True,
+) -> Probe: ...
+
+
+@overload
+def fit_probe(
+    model: Model,
+    prompts: Prompts,
+    targets: Any,
+    *,
+    at: list[str] | tuple[str, ...],
+    position: int = -1,
+    groups: Any = None,
+    ridge: float | None = None,
+    held_out: float = 0.2,
+    seed: int = 0,
+    progress: bool = True,
+) -> dict[str, Probe]: ...
 
 
 def fit_probe(
-    model: Any,
+    model: Model,
     prompts: Prompts,
     targets: Any,
     *,
@@ -107,13 +153,15 @@ def fit_probe(
     held_out: float = 0.2,
     seed: int = 0,
     progress: bool = True,
-) -> Any:
+) -> Probe | dict[str, Probe]:
     """Fit a linear readout of `targets` from activations, by ridge regression, and score it on held-out prompts.
 
     Prompts that agree up to `position` have the same activation there, so they stay on one side of the split.
     When every token is read, a token is scored only if no fitting prompt is the same up to it.
 
     Args:
+        model: a TransformerBridge or HookedTransformer.
+        prompts: texts, token ids or chat messages.
         targets: one for each prompt, to be read at `position`. Strings, booleans and pandas categoricals are
             classes. Numbers, integers too, are a regression, and may be `[prompt, target]`. To read every token,
             pass for each prompt a `[pos, target]` tensor, or a list with a string for each token.
@@ -124,12 +172,15 @@ def fit_probe(
             of the fitting prompts, so the held-out ones take no part in the choice.
         held_out: the share of the prompts, or of the groups, that is kept for the score.
         seed: fixes the split and the shuffled labels.
+        progress: show a progress bar.
 
     Returns:
         A `Probe`, or for a list of sites a dict with one for each.
 
     Example:
-        >>> probe = tj.fit_probe(model, texts, ["noun", "verb", ...], at="blocks.6.hook_resid_post", groups=words)
+        >>> texts = [f"The number is {n}" for n in range(40)]
+        >>> labels = ["odd" if n % 2 else "even" for n in range(40)]
+        >>> probe = tj.fit_probe(model, texts, labels, at="blocks.2.hook_resid_post")
         >>> probe.accuracy, probe.control
     """
     host = Host(model)
@@ -143,7 +194,9 @@ def fit_probe(
     split = split_examples([t[: span.stop] for t, span in zip(tokens, spans)], wanted, groups, held_out, generator)
     n_shuffles = min(SHUFFLES, max(1, 256 // wanted.width)) if wanted.classes else 0
     # Which example's target each example is given: its own, and then another's for each shuffle.
-    orders = torch.stack([torch.arange(len(split.roles)), *(split.shuffle(generator) for _ in range(n_shuffles))], 1)
+    orders = torch.stack(
+        [torch.arange(len(split.roles), device=CPU), *(split.shuffle(generator) for _ in range(n_shuffles))], 1
+    )
     with host.measuring():
         readings = _read(host, tokens, spans, sites, wanted, split, orders, progress)
 
@@ -155,7 +208,7 @@ def fit_probe(
     }
     probes = {}
     for site, reading in readings.items():
-        fits, chosen = _fit(reading, wanted.width, ridges)
+        fits, chosen = reading.search.solve(wanted.width, ridges)
         scored = torch.cat(reading.examples)
         scores = _score(fits, torch.cat(reading.held_out).double(), wanted, orders[scored], split.units[scored])
         provenance = host.provenance(len(tokens), ridge=chosen, **options)
@@ -175,10 +228,9 @@ def read_sites(host: Host, at: str | Sequence[str]) -> list[str]:
 
 @dataclass(frozen=True)
 class _Reading:
-    """One site's moments of [activation, targets] to fit and tune on, and the activations of the examples to score."""
+    """One site's regression, and the activations of the examples to score."""
 
-    fit: Moments
-    tune: Moments
+    search: RidgeSearch
     held_out: list[Tensor]
     examples: list[Tensor]
 
@@ -195,36 +247,24 @@ def _read(
 ) -> dict[str, _Reading]:
     offsets = [0, *itertools.accumulate(map(len, spans))]
     readings: dict[str, _Reading] = {}
-    for rows, _, activations in read_activations(host, tokens, sites, progress):
-        places = torch.tensor([(index, column) for index, row in enumerate(rows) for column in spans[row]])
-        examples = torch.cat([torch.arange(offsets[row], offsets[row + 1]) for row in rows])
+    for rows, _, activations in read_activations(host, tokens, sites, progress, host.device):
+        places = torch.tensor([(index, column) for index, row in enumerate(rows) for column in spans[row]], device=CPU)
+        examples = torch.cat([torch.arange(offsets[row], offsets[row + 1], device=CPU) for row in rows])
         roles = split.roles[examples]
+        fitted, scored = (roles == FIT) | (roles == TUNE), roles == SCORE
         for site, activation in activations.items():
             if site not in readings:
                 size = activation.shape[-1] + orders.shape[1] * wanted.width
                 kept = int((split.roles == SCORE).sum()) * size * (len(sites) + 2)
                 n_bytes = 8 * (size**2 * (2 * len(sites) + 4) + kept)
                 check_fits(f"a probe for {wanted.width:,} targets", n_bytes, "Pass fewer targets or sites at a time.")
-                readings[site] = _Reading(Moments(size), Moments(size), [], [])
-            reading, read = readings[site], activation[places[:, 0], places[:, 1]]
-            pairs = torch.cat([read.double(), wanted.rows(orders[examples]).flatten(1)], 1)
-            reading.fit.add(pairs[roles == FIT])
-            reading.tune.add(pairs[roles == TUNE])
-            reading.held_out.append(read[roles == SCORE])
-            reading.examples.append(examples[roles == SCORE])
+                readings[site] = _Reading(RidgeSearch(activation.shape[-1], host.device), [], [])
+            reading, read = readings[site], activation[places[:, 0], places[:, 1]].cpu()
+            pairs = torch.cat([read[fitted].double(), wanted.rows(orders[examples[fitted]]).flatten(1)], 1)
+            reading.search.add(pairs, roles[fitted] == TUNE)
+            reading.held_out.append(read[scored])
+            reading.examples.append(examples[scored])
     return readings
-
-
-def _fit(reading: _Reading, n_targets: int, ridges: Sequence[float]) -> tuple[list[Fit], float]:
-    """A fit for the true targets and for each shuffle, each with its own best ridge; and the first of those."""
-    width = reading.held_out[0].shape[1]
-    trials = torch.stack([squared_errors(reading.tune, fit)[0] for fit in ridge_fits(reading.fit, width, ridges)])
-    best = [ridges[index] for index in trials.unflatten(1, (-1, n_targets)).sum(2).argmin(0)]
-    fits = [
-        (weight.split(n_targets, 1)[index].clone(), bias.split(n_targets)[index].clone())
-        for index, (weight, bias) in enumerate(ridge_fits(reading.fit + reading.tune, width, best))
-    ]
-    return fits, best[0]
 
 
 def _score(

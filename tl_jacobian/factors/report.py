@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any, ClassVar, overload
 
 import pandas as pd
 import torch
@@ -12,17 +12,19 @@ from jaxtyping import Float, Int
 from torch import Tensor
 
 from tl_jacobian.core.checks import check_fits, check_int
+from tl_jacobian.core.devices import CPU, precise_device
 from tl_jacobian.core.moments import Moments
 from tl_jacobian.core.provenance import Provenance
 from tl_jacobian.core.regression import ridge_fits, squared_errors
-from tl_jacobian.core.spectrum import Spectrum
-from tl_jacobian.core.storage import Savable
+from tl_jacobian.core.result import Result
+from tl_jacobian.core.spectrum import Spectrum, gram_spectrum
 from tl_jacobian.core.subspace import Subspace, overlap_matrix
 from tl_jacobian.factors import plots
+from tl_jacobian.factors.origin import beside, with_current_world, world_options, world_subject
 from tl_jacobian.factors.probe import read_sites
 from tl_jacobian.factors.toy import sequence_length
 from tl_jacobian.host.activations import read_activations
-from tl_jacobian.host.model import Host
+from tl_jacobian.host.model import Host, Model
 from tl_jacobian.host.sites import resid_site
 from tl_jacobian.host.twin import untrained_twin
 from tl_jacobian.worlds import Sample, World
@@ -38,15 +40,22 @@ MAX_JOINT_DIMS = 2500
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class FactorReport(Savable, tag="FactorReport"):
-    """What one site of a model holds about each factor.
+class FactorReport(Result, tag="FactorReport"):
+    """What one site of a model holds about each factor of a world. `probe_factors` makes it.
 
-    `spectrum` is that of the centred activations, to set beside the true `factored` and `joint` beliefs'; the
-    last is None for a very large joint space. `r2` is scored on held-out sequences, of which `true` and
-    `decoded` keep a sample. `method` says where `subspaces` came from: "vary_one" or "regression".
-
-    Read `r2` against its controls: `token_r2`, from the current token alone, and `untrained_r2`, from an untrained
-    twin. Only the gain over `token_r2` shows that the model tracks the past.
+    Attributes:
+        spectrum: that of the centred activations.
+        factored, joint: those of the true beliefs, side by side and as one belief over all the states. `joint` is
+            None for a very large joint space.
+        r2: for each factor, the R² of a linear readout of its belief, on held-out sequences.
+        token_r2, untrained_r2: its controls, from the current token alone and from an untrained twin. Only the gain
+            over `token_r2` shows that the model tracks the past.
+        subspaces: the directions that hold each factor.
+        method: where those came from: "vary_one" for independent factors, and otherwise "regression".
+        overlap: for each pair of subspaces, the mean squared cosine of their principal angles.
+        untrained_overlap: `mean_overlap` in an untrained twin.
+        names: each factor's name.
+        true, decoded: for each factor, a sample of held-out beliefs, and the readout's estimates of them.
     """
 
     spectrum: Spectrum
@@ -64,6 +73,11 @@ class FactorReport(Savable, tag="FactorReport"):
     token_r2: Float[Tensor, " factor"] | None = None
     untrained_r2: Float[Tensor, " factor"] | None = None
 
+    _reading: ClassVar[str] = (
+        "A factored model needs about as few dimensions as the factored beliefs, decodes each belief better than the "
+        "current token alone does, and keeps the factors' subspaces well under their chance overlap."
+    )
+
     @classmethod
     def _migrate(cls, fields: dict[str, Any], version: int) -> dict[str, Any]:
         names = tuple(current_names(name, version) for name in fields["names"])
@@ -76,56 +90,117 @@ class FactorReport(Savable, tag="FactorReport"):
 
     @property
     def mean_overlap(self) -> float:
-        """Over pairs of different factors."""
+        """The mean of `overlap` over pairs of different factors. With one factor it is NaN."""
         return off_diagonal_mean(self.overlap)
 
     @property
     def chance_overlap(self) -> float:
+        """What `mean_overlap` would be for random subspaces of the same sizes."""
         return chance_overlap(self.subspaces)
 
     def to_frame(self) -> pd.DataFrame:
+        """A row for each `factor`: `name`, `dims`, `r2` with its controls, and `overlap_with_others`."""
         others = (self.overlap.sum(1) - self.overlap.diagonal()) / (len(self.names) - 1)
-        dims = [subspace.dim for subspace in self.subspaces]
-        controls = {"token_r2": self.token_r2, "untrained_r2": self.untrained_r2}
+        columns = {"r2": self.r2, "token_r2": self.token_r2, "untrained_r2": self.untrained_r2}
         table = {
             "name": self.names,
-            "dims": dims,
-            "r2": self.r2.numpy(),
-            **{name: r2.numpy() for name, r2 in controls.items() if r2 is not None},
-            "overlap_with_others": others.numpy(),
+            "dims": [subspace.dim for subspace in self.subspaces],
+            **{name: r2.tolist() for name, r2 in columns.items() if r2 is not None},
+            "overlap_with_others": others.tolist(),
         }
         return pd.DataFrame(table).rename_axis("factor").reset_index()
 
-    def plot(self, ax: Axes | None = None) -> Axes:
-        """The explained variance, against the factored and joint predictions."""
-        spectra = {
-            "activations": self.spectrum,
-            "factored beliefs": self.factored,
-            "joint beliefs": self.joint,
-        }
-        return plots.explained_variance({name: s for name, s in spectra.items() if s}, ax)
+    def plot(self, ax: Axes | None = None, *, label: str = "", **style: Any) -> Axes:
+        """Draw the explained variance beside that of the factored and the joint beliefs, and return the axes.
 
-    def plot_overlap(self, ax: Axes | None = None) -> Axes:
-        labels = [f"{index}: {name.split('(')[0]}" for index, name in enumerate(self.names)]
-        return plots.overlap(self.overlap, labels, self.chance_overlap, self.untrained_overlap, ax)
+        Args:
+            ax: the axes to draw on, which other reports may share. By default, those of a new figure.
+            label: the line's name in the legend. By default, the site.
+            style: matplotlib's keywords for the line.
+        """
+        return plots.explained_variance(self, self._subject(), ax, label or self._site, style)
 
-    def plot_beliefs(self) -> Figure:
-        """True beside decoded beliefs, for each factor."""
-        return plots.beliefs(self.names, self.true, self.decoded, self.r2, self.token_r2)
+    def plot_overlap(self, ax: Axes | None = None, *, label: str = "", **style: Any) -> Axes:
+        """Draw the overlap of each pair of different factors as a map, and return the axes.
 
-    def __repr__(self) -> str:
-        parts = [f"{self.dims} dimensions at 95%, held-out R² {self.r2.mean():.3f}"]
-        if self.token_r2 is not None:
-            untrained = "" if self.untrained_r2 is None else f", untrained {self.untrained_r2.mean():.3f}"
-            parts.append(f" (token alone {self.token_r2.mean():.3f}{untrained})")
+        Args:
+            ax: the axes to draw on. By default, those of a new figure.
+            label: a name for the title. By default, the site.
+            style: matplotlib's keywords for `imshow`, such as a `vmax` that two maps share.
+        """
+        names = [f"{index}: {name.split('(')[0]}" for index, name in enumerate(self.names)]
+        controls = {"chance": self.chance_overlap, "untrained": self.untrained_overlap}
+        return plots.overlap(self.overlap, "factor", names, controls, self._subject(), ax, label or self._site, style)
+
+    def plot_beliefs(self, *, label: str = "", **style: Any) -> Figure:
+        """A new figure with each factor's true beliefs above the decoded ones.
+
+        `label` names it in the title, in place of the site. `style` holds matplotlib's keywords for `scatter`.
+        """
+        return plots.beliefs(self.to(CPU), f"{label or self._site}: {self._subject()}", style)
+
+    @property
+    def _site(self) -> str:
+        return str(self.subspaces[0].site)
+
+    def _subject(self) -> str:
+        return world_subject(self.provenance)
+
+    def _answer(self) -> str:
+        dims = {"factored": self.factored, "joint": self.joint}
+        controls = {"token alone": self.token_r2, "untrained": self.untrained_r2}
+        parts = [
+            f"{self.dims} dimensions at 95%" + beside({k: s.dims() for k, s in dims.items() if s}, "d"),
+            f"held-out R² {self.r2.mean():.3f}"
+            + beside({k: float(r2.mean()) for k, r2 in controls.items() if r2 is not None}),
+        ]
         if len(self.names) > 1:
-            untrained = "" if self.untrained_overlap is None else f", untrained {self.untrained_overlap:.4f}"
-            parts.append(f", mean overlap {self.mean_overlap:.4f} (chance {self.chance_overlap:.4f}{untrained})")
-        return f"FactorReport({''.join(parts)})"
+            overlaps = {"chance": self.chance_overlap, "untrained": self.untrained_overlap}
+            parts.append(f"mean overlap {self.mean_overlap:.2g}{beside(overlaps, '.2g')}")
+        return f"{self._site} has {', '.join(parts)}"
+
+    def _preview(self) -> pd.DataFrame:
+        return self.to_frame()
+
+    def _plots(self) -> Iterator[Axes]:
+        yield self.plot_beliefs().axes[0]
+        yield self.plot()
+        if len(self.names) > 1:
+            yield self.plot_overlap()
+
+
+@overload
+def probe_factors(
+    model: Model,
+    world: World,
+    *,
+    at: str | None = None,
+    n: int = 4096,
+    length: int | None = None,
+    frozen: int = 10,
+    baseline: bool = True,
+    seed: int = 0,
+    progress: bool = True,
+) -> FactorReport: ...
+
+
+@overload
+def probe_factors(
+    model: Model,
+    world: World,
+    *,
+    at: list[str] | tuple[str, ...],
+    n: int = 4096,
+    length: int | None = None,
+    frozen: int = 10,
+    baseline: bool = True,
+    seed: int = 0,
+    progress: bool = True,
+) -> dict[str, FactorReport]: ...
 
 
 def probe_factors(
-    model: Any,
+    model: Model,
     world: World,
     *,
     at: str | Sequence[str] | None = None,
@@ -135,10 +210,14 @@ def probe_factors(
     baseline: bool = True,
     seed: int = 0,
     progress: bool = True,
-) -> Any:
-    """Measure a model's dimension, belief regression and subspace overlap, on every position but BOS.
+) -> FactorReport | dict[str, FactorReport]:
+    """Ask whether a model keeps the factors of its world apart, on every position but BOS.
+
+    It measures how many dimensions the activations fill, how well each factor's belief can be read from them, and
+    how far the factors' subspaces overlap, each beside its controls.
 
     Args:
+        model: usually a `toy_transformer`, after `train_on_world`.
         world: the world that the model was trained on.
         at: a site, or a list of sites, which share their passes. By default, the last `hook_resid_post`.
         n: sequences to draw. The regression is fitted on three quarters of them and scored on the rest.
@@ -146,12 +225,16 @@ def probe_factors(
         frozen: how often to freeze the other factors, and draw 200 sequences of one, to find its subspace.
             That is valid only for independent factors. Otherwise the regression's directions are used.
         baseline: also measure the R² and the overlap in an untrained twin.
+        seed: fixes the sequences and the twin.
+        progress: show a progress bar.
 
     Returns:
         A `FactorReport`, or for a list of sites a dict with one for each.
 
     Example:
-        >>> report = tj.probe_factors(toy, world)
+        >>> world = tj.worlds.independent([tj.worlds.mess3(), tj.worlds.bloch_walk()])
+        >>> toy = tj.toy_transformer(world, n_layers=1, d_model=24)
+        >>> report = tj.probe_factors(toy, world, n=256, frozen=1)
         >>> gain = report.r2 - report.token_r2
     """
     host = Host(model)
@@ -159,22 +242,45 @@ def probe_factors(
     at = resid_site(host.n_layers, host.n_layers) if at is None else at
     sites = read_sites(host, at)
     n, frozen, seed = check_int("n", n, 8), check_int("frozen", frozen, 1), check_int("seed", seed)
+    reports = factor_reports(host, world, sites, n, length, frozen, seed, twin=baseline, joint=True, progress=progress)
+    return reports[at] if isinstance(at, str) else reports
+
+
+def factor_reports(
+    host: Host,
+    world: World,
+    sites: Sequence[str],
+    n: int,
+    length: int,
+    frozen: int,
+    seed: int,
+    *,
+    twin: bool = False,
+    joint: bool = False,
+    progress: bool = False,
+) -> dict[str, FactorReport]:
+    """The untrained `twin` and the `joint` beliefs' spectrum each cost about as much as the rest, or more."""
     n_tokens = max(n, frozen * VARIATIONS) * length
     n_bytes = (24 + 8 * len(sites)) * n_tokens * host.d_model
-    check_fits(f"the activations of {n_tokens:,} tokens", n_bytes, "Lower n or frozen, or pass fewer sites.")
+    check_fits(
+        f"the activations of {n_tokens:,} tokens",
+        n_bytes,
+        "Lower n or frozen, or pass fewer sites.",
+        precise_device(host.device),
+    )
     if any(factor.n_states < 2 for factor in world.factors):
         raise ValueError("a factor of this world has one state, and so no belief to probe for.")
 
     sample = world.sample(n, length, seed=seed)
     varied = [_vary_one(world, i, frozen, length, seed + 1) for i in range(len(world.factors)) if world.is_independent]
     found = _measure(host, sites, sample, varied, progress)
-    if baseline:
-        twin = Host(untrained_twin(model, seed=seed))
-        for site, untrained in _measure(twin, sites, sample, varied, progress).items():
+    if twin:
+        fresh = Host(untrained_twin(host.model, seed=seed))
+        for site, untrained in _measure(fresh, sites, sample, varied, progress).items():
             found[site]["untrained_r2"] = untrained["r2"]
             if len(world.factors) > 1:
                 found[site]["untrained_overlap"] = off_diagonal_mean(untrained["overlap"])
-    small_joint = world.joint_dims <= MAX_JOINT_DIMS
+    small_joint = joint and world.joint_dims <= MAX_JOINT_DIMS
     shared: dict[str, Any] = {
         "factored": Moments.of(torch.cat(sample.beliefs, -1)).spectrum(),
         "joint": Moments.of(world.joint_beliefs(sample.tokens)).spectrum() if small_joint else None,
@@ -185,9 +291,10 @@ def probe_factors(
     }
     reports = {}
     for site in sites:
-        provenance = host.provenance(n, world=repr(world), at=site, length=length, frozen=frozen, seed=seed)
+        provenance = host.provenance(n, **world_options(world), at=site, length=length, frozen=frozen, seed=seed)
+        found[site]["spectrum"] = replace(found[site]["spectrum"], subject=world_subject(provenance))
         reports[site] = FactorReport(**shared | found[site], provenance=provenance)
-    return reports[at] if isinstance(at, str) else reports
+    return reports
 
 
 def _measure(
@@ -198,17 +305,16 @@ def _measure(
     found: dict[str, dict[str, Any]] = {}
     bases: dict[str, list[Tensor]] = {}
     for site, states in _activations(host, sites, sample, progress).items():
-        fitted, held_out = _fit_and_score(torch.cat([states.double(), beliefs], -1))
+        fitted, held_out = _fit_and_score(torch.cat([states.double(), beliefs.to(states.device)], -1))
         width, n_fitted = states.shape[-1], fitted.shape[:2].numel()
         if n_fitted <= width + 1:
             raise ValueError(f"{n_fitted} tokens are too few to fit the {width} dimensions of {site}. Raise n.")
-        (fit,) = ridge_fits(Moments.of(fitted), width, [0.0])
-        errors, totals = (
-            torch.stack([part.sum() for part in x.split(sizes)]) for x in squared_errors(Moments.of(held_out), fit)
-        )
-        shown = held_out.flatten(0, 1)[:SHOWN_BELIEFS]
+        known, asked = Moments.of(fitted), Moments.of(held_out)
+        (fit,) = ridge_fits(known, width, [0.0])
+        errors, totals = (torch.stack([part.sum() for part in x.split(sizes)]) for x in squared_errors(asked, fit))
+        shown, whole = held_out.flatten(0, 1)[:SHOWN_BELIEFS].cpu(), known + asked
         found[site] = {
-            "spectrum": Moments.of(states).spectrum(),
+            "spectrum": gram_spectrum(whole.scatter[:width, :width] / whole.count),
             "r2": 1 - errors / totals,
             "true": shown[:, width:].clone().split(sizes, 1),
             "decoded": (shown[:, :width] @ fit[0] + fit[1]).split(sizes, 1),
@@ -228,9 +334,10 @@ def _measure(
 def _activations(
     host: Host, sites: Sequence[str], sample: Sample, progress: bool
 ) -> dict[str, Float[Tensor, "n length width"]]:
+    prompts = list(map(tuple, sample.with_bos().tolist()))
     with host.measuring():
-        batches = list(read_activations(host, list(map(tuple, sample.with_bos().tolist())), sites, progress))
-    order = torch.tensor([row for rows, _, _ in batches for row in rows]).argsort()
+        batches = list(read_activations(host, prompts, sites, progress, precise_device(host.device)))
+    order = torch.tensor([row for rows, _, _ in batches for row in rows], device=CPU).argsort()
     return {site: torch.cat([found[site][:, 1:] for _, _, found in batches])[order] for site in sites}
 
 
@@ -253,22 +360,7 @@ def _token_r2(sample: Sample) -> Float[Tensor, " factor"]:
 
     pairs = zip(sample.world.split(sample.tokens), sample.beliefs)
     scores = [max(score(own, beliefs), score(sample.tokens, beliefs)) for own, beliefs in pairs]
-    return torch.tensor(scores, dtype=torch.float64)
-
-
-def with_current_world(fields: dict[str, Any], version: int) -> dict[str, Any]:
-    """The fields of a result from an older file, with its world named as it is made today."""
-    origin = fields["provenance"]
-    return fields | {"provenance": origin.with_options(world=current_names(origin.options["world"], version))}
-
-
-def off_diagonal_mean(matrix: Float[Tensor, "n n"]) -> float:
-    return float(matrix[~torch.eye(len(matrix), dtype=torch.bool)].mean())
-
-
-def chance_overlap(subspaces: Any) -> float:
-    """The mean overlap between different subspaces of these sizes, were they random."""
-    return off_diagonal_mean(torch.tensor([[a.chance_overlap(b) for b in subspaces] for a in subspaces]))
+    return torch.tensor(scores, dtype=torch.float64, device=CPU)
 
 
 def _vary_one(world: World, index: int, frozen: int, length: int, seed: int) -> Sample:
@@ -276,3 +368,13 @@ def _vary_one(world: World, index: int, frozen: int, length: int, seed: int) -> 
     drawn = world.split(world.sample(frozen * VARIATIONS, length, seed=seed).tokens.view(frozen, VARIATIONS, length))
     subtokens = [z if factor == index else z[:, :1].expand_as(z) for factor, z in enumerate(drawn)]
     return Sample(world.join(subtokens).flatten(0, 1), world)
+
+
+def off_diagonal_mean(matrix: Float[Tensor, "n n"]) -> float:
+    return float(matrix[~torch.eye(len(matrix), dtype=torch.bool, device=matrix.device)].mean())
+
+
+def chance_overlap(subspaces: Collection[Subspace]) -> float:
+    """The mean overlap between different subspaces of these sizes, were they random."""
+    chances = [[a.chance_overlap(b) for b in subspaces] for a in subspaces]
+    return off_diagonal_mean(torch.tensor(chances, dtype=torch.float64, device=CPU))

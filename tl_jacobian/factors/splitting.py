@@ -14,6 +14,7 @@ import torch
 from jaxtyping import Bool, Int
 from torch import Tensor
 
+from tl_jacobian.core.devices import CPU
 from tl_jacobian.factors.targets import Targets, number_labels, one_for_each
 from tl_jacobian.host.prompts import Tokens
 
@@ -30,10 +31,10 @@ class Split:
 
     def shuffle(self, generator: torch.Generator) -> Int[Tensor, " example"]:
         """A random permutation within each role, which so keeps its share of each class."""
-        order = torch.arange(len(self.roles))
+        order = torch.arange(len(self.roles), device=CPU)
         for role in (FIT, TUNE, SCORE):
             members = order[self.roles == role]
-            order[self.roles == role] = members[torch.randperm(len(members), generator=generator)]
+            order[self.roles == role] = members[torch.randperm(len(members), generator=generator, device=CPU)]
         return order
 
 
@@ -50,20 +51,20 @@ def split_examples(
             f"{n_units} {what}, with held_out={held_out:g}, leave too few to fit and score on. "
             "Pass at least five, and a held_out between 0 and 1."
         )
-    ranks = torch.randperm(n_units, generator=generator)
+    ranks = torch.randperm(n_units, generator=generator, device=CPU)
     if targets.classes and not targets.per_token:
         ranks = _stratified(ranks, units, targets.values)
     n_tuned = max(1, (n_units - n_scored) // 4)
     roles = torch.where(ranks < n_scored, SCORE, torch.where(ranks < n_scored + n_tuned, TUNE, FIT))[units]
 
     if targets.per_token:  # Different prompts can still start alike.
-        lengths = torch.tensor([len(prompt) for prompt in seen])
+        lengths = torch.tensor([len(prompt) for prompt in seen], device=CPU)
         in_fit, in_fit_or_tune = _shared_tokens(seen, roles == FIT), _shared_tokens(seen, roles != SCORE)
         roles, units = roles.repeat_interleave(lengths), units.repeat_interleave(lengths)
         roles[(roles == TUNE) & in_fit] = FIT
         roles[(roles == SCORE) & in_fit_or_tune] = UNUSED
     scored = (roles == SCORE).nonzero()[:, 0]
-    roles[scored[torch.randperm(len(scored), generator=generator)[MAX_SCORED:]]] = UNUSED
+    roles[scored[torch.randperm(len(scored), generator=generator, device=CPU)[MAX_SCORED:]]] = UNUSED
     if len(units[roles == SCORE].unique()) < 2 or not (roles == TUNE).any():
         raise ValueError("the held-out prompts only repeat how the fitting ones start. Add different prompts.")
     if targets.classes:
@@ -76,13 +77,13 @@ def _units(seen: Sequence[Tokens], groups: Any) -> Int[Tensor, " prompt"]:
     distinct = {prompt: number for number, prompt in enumerate(dict.fromkeys(seen))}
     units = [distinct[prompt] for prompt in seen]
     if groups is None:
-        return torch.tensor(units)
+        return torch.tensor(units, device=CPU)
     from scipy.cluster.hierarchy import DisjointSet
 
     related, first = DisjointSet(units), dict[int, int]()
     for unit, group in zip(units, number_labels("groups", one_for_each("groups", groups, len(seen)))[0].tolist()):
         related.merge(unit, first.setdefault(group, unit))
-    return torch.tensor([related[unit] for unit in units]).unique(return_inverse=True)[1]
+    return torch.tensor([related[unit] for unit in units], device=CPU).unique(return_inverse=True)[1]
 
 
 def _stratified(
@@ -93,7 +94,7 @@ def _stratified(
     table = pd.DataFrame({"rank": ranks.numpy()})
     within = table["rank"].groupby(strata)
     table["quantile"] = (within.rank() - 0.5) / within.transform("size")
-    return torch.tensor(table.sort_values(["quantile", "rank"]).index.to_numpy()).argsort()
+    return torch.tensor(table.sort_values(["quantile", "rank"]).index.to_numpy(), device=CPU).argsort()
 
 
 def _shared_tokens(prompts: Sequence[Tokens], chosen: Bool[Tensor, " prompt"]) -> Bool[Tensor, " example"]:
@@ -105,7 +106,7 @@ def _shared_tokens(prompts: Sequence[Tokens], chosen: Bool[Tensor, " prompt"]) -
         nearest = others[max(0, place - 1) : place + 1]
         length = max(sum(itertools.takewhile(bool, map(operator.eq, prompt, other))) for other in nearest)
         shared += [True] * length + [False] * (len(prompt) - length)
-    return torch.tensor(shared)
+    return torch.tensor(shared, device=CPU)
 
 
 def _check_classes(targets: Targets, roles: Int[Tensor, " example"]) -> None:

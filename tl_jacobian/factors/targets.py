@@ -12,6 +12,7 @@ from jaxtyping import Float, Int
 from torch import Tensor
 
 from tl_jacobian.core.checks import real_tensor
+from tl_jacobian.core.devices import CPU
 from tl_jacobian.host.prompts import Tokens
 
 
@@ -68,6 +69,8 @@ def one_for_each(name: str, values: Any, n_prompts: int) -> list[Any]:
     """The entries of a list, array, tensor, column or table, which must have one for each prompt."""
     if not pd.api.types.is_list_like(values) or isinstance(values, dict | set):
         raise TypeError(f"{name} must be a list with an entry for each prompt, but got {values!r:.60}.")
+    if isinstance(values, Tensor):  # One copy, and not one for each entry.
+        values = values.cpu()
     items = values.to_numpy().tolist() if isinstance(values, pd.DataFrame) else list(values)
     if len(items) != n_prompts:
         raise ValueError(f"there are {n_prompts:,} prompts but {len(items):,} {name}. Pass one for each prompt.")
@@ -80,7 +83,7 @@ def number_labels(name: str, labels: Sequence[Any]) -> tuple[Int[Tensor, " label
     codes, distinct = pd.factorize(pd.Series(plain, dtype=object), sort=True)
     if codes.min() < 0:
         raise ValueError(f"entry {codes.argmin()} of the {name} is missing. Fill it in, or drop its prompt.")
-    return torch.tensor(codes), tuple(distinct)
+    return torch.tensor(codes, device=CPU), tuple(distinct)
 
 
 def _is_list_of_text(item: Any) -> bool:

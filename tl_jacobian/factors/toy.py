@@ -9,8 +9,11 @@ import torch
 from torch import Tensor
 
 from tl_jacobian.core.checks import check_fits, check_int, seeded
-from tl_jacobian.core.storage import PathLike, Savable, load
-from tl_jacobian.host.model import Host
+from tl_jacobian.core.devices import CPU, Device
+from tl_jacobian.core.display import count
+from tl_jacobian.core.result import Result
+from tl_jacobian.core.storage import PathLike, load
+from tl_jacobian.host.model import Host, Model
 from tl_jacobian.host.toy import build_toy, toy_sizes, toy_weights
 from tl_jacobian.worlds import World
 
@@ -23,12 +26,28 @@ def toy_transformer(
     d_model: int = 120,
     n_heads: int = 3,
     n_ctx: int = 8,
-    device: torch.device | str = "cpu",
-) -> Any:
-    """An untrained model of the installed host that reads BOS and `n_ctx − 1` of the world's tokens.
+    device: Device = "cpu",
+) -> Model:
+    """A small untrained transformer that reads a world's tokens, for `train_on_world`. The defaults are the paper's.
 
-    It has ReLU, LayerNorm and d_mlp = 4·d_model. Weights have standard deviation 0.8/√d_model, and a seed gives
-    the same ones on every host.
+    It has ReLU, LayerNorm, learned positions and d_mlp = 4·d_model. Weights have standard deviation 0.8/√d_model.
+
+    Args:
+        world: sets the vocabulary, which is the world's tokens and BOS.
+        seed: fixes the weights, which are the same on every host and device.
+        n_layers: the number of blocks.
+        d_model: the width of the stream, which must be a multiple of `n_heads`.
+        n_heads: the attention heads in each block.
+        n_ctx: the tokens that it reads, with BOS.
+        device: where the model goes.
+
+    Returns:
+        A TransformerBridge or a HookedTransformer, whichever the installed TransformerLens has, in eval mode.
+
+    Example:
+        >>> world = tj.worlds.five_factors()
+        >>> toy = tj.toy_transformer(world)
+        >>> logits = toy(world.sample(2, 7).with_bos())
     """
     check_world(world)
     d_model, n_heads = check_int("d_model", d_model, 1), check_int("n_heads", n_heads, 1)
@@ -53,35 +72,36 @@ def toy_transformer(
         if name.endswith("bias"):
             view.zero_()
         elif view.ndim > 1:
-            view.copy_(torch.randn(view.numel(), generator=generator).view(view.shape) * 0.8 / d_model**0.5)
+            view.copy_(torch.randn(view.numel(), generator=generator, device=CPU).view(view.shape) * 0.8 / d_model**0.5)
     return model.eval()
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class SavedToy(Savable, tag="SavedToy"):
+class SavedToy(Result, tag="SavedToy"):
     """A toy's sizes and flattened weights, which any supported host can rebuild."""
 
     sizes: dict[str, int]
     weights: dict[str, Tensor]
 
-    def build(self, device: torch.device | str = "cpu") -> Any:
+    def build(self, device: Device = "cpu") -> Model:
+        """The model, on `device`."""
         model = build_toy(self.sizes, device).to(self.weights["embed.weight"].dtype)
         for name, view in toy_weights(model).items():
             view.copy_(self.weights[name].view(view.shape))
         return model.eval()
 
-    def __repr__(self) -> str:
-        return f"SavedToy({self.sizes['n_layers']} layers, d_model {self.sizes['d_model']}; build() makes the model)"
+    def _answer(self) -> str:
+        return f"{count(self.sizes['n_layers'], 'layer')}, d_model {self.sizes['d_model']}; build() makes the model"
 
 
-def save_toy(model: Any, path: PathLike) -> None:
-    """Save a model that `toy_transformer` made, trained or not."""
+def save_toy(model: Model, path: PathLike) -> None:
+    """Write a `model` that `toy_transformer` made, trained or not, to the file `path`. `load_toy` reopens it."""
     sizes = toy_sizes(model)
     SavedToy(sizes, {name: view.flatten() for name, view in toy_weights(model).items()}).save(path)
 
 
-def load_toy(path: PathLike, *, device: torch.device | str = "cpu") -> Any:
-    """Reopen a saved toy as a model of the installed host."""
+def load_toy(path: PathLike, *, device: Device = "cpu") -> Model:
+    """Reopen the toy that `save_toy` wrote to `path`, on `device`, as a model of whichever host is installed."""
     saved = load(path)
     if not isinstance(saved, SavedToy):
         raise ValueError(f"{path} holds a {type(saved).__name__}, not a toy model. Open it with load.")

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any, ClassVar, Literal
 
 import pandas as pd
 import torch
@@ -14,13 +14,17 @@ from jaxtyping import Float, Int
 from torch import Tensor
 
 from tl_jacobian.core.checks import check_between, check_choice, check_fits, check_int, seeded
+from tl_jacobian.core.devices import CPU
+from tl_jacobian.core.display import count
 from tl_jacobian.core.result import Table
 from tl_jacobian.core.runs import progress_bar
 from tl_jacobian.factors import plots
 from tl_jacobian.factors.muon import Muon
-from tl_jacobian.factors.report import probe_factors, with_current_world
+from tl_jacobian.factors.origin import beside, with_current_world, world_options, world_subject
+from tl_jacobian.factors.report import factor_reports
 from tl_jacobian.factors.toy import sequence_length
-from tl_jacobian.host.model import Host
+from tl_jacobian.host.model import Host, Model
+from tl_jacobian.host.sites import resid_site
 from tl_jacobian.host.toy import hidden_matrices
 from tl_jacobian.worlds import World
 
@@ -43,9 +47,10 @@ PROBED = {
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class TrainingHistory(Table, tag="TrainingHistory"):
-    """A row for each `step`, from 0 for the untrained model, each measured on a fresh batch.
+class TrainingHistory(Table, tag="TrainingHistory", added_options={"optimizer": "adam"}):
+    """How a model learned a world. `train_on_world` makes it.
 
+    The table has a row for each `step`, from 0 for the untrained model, each measured on a fresh batch.
     `loss` is the cross-entropy against the targets, and `kl` is from the optimal predictor. At the probed steps
     there are also `dims` and `dims_99`, at 95% and 99% of the variance, `r2` beside `token_r2`, and `overlap` beside
     `chance_overlap`. No model that predicts its factors separately has a KL under `factored_gap`.
@@ -53,26 +58,59 @@ class TrainingHistory(Table, tag="TrainingHistory"):
 
     factored_gap: float | None = None
 
+    _reading: ClassVar[str] = (
+        "The KL is 0 for the best possible predictor. The dimension can collapse before the model is factored, so read "
+        "it beside the R² and the overlap, and those against their controls."
+    )
+
     @classmethod
     def _migrate(cls, fields: dict[str, Any], version: int) -> dict[str, Any]:
         return with_current_world(fields, version)
 
-    def plot(self, ax: Axes | None = None) -> Axes:
-        """The KL from the optimal predictor, against the factored gap."""
-        return plots.training_curve(self.table, "kl", self.factored_gap, ax)
+    def plot(self, ax: Axes | None = None, *, label: str = "", **style: Any) -> Axes:
+        """Draw the KL from the optimal predictor at each step, against any factored gap, and return the axes.
 
-    def plot_probes(self) -> Figure:
-        """The KL, dimension, R² and overlap over training."""
-        return plots.training(self.table, self.factored_gap)
+        Args:
+            ax: the axes to draw on, which other histories may share. By default, those of a new figure.
+            label: the line's name in the legend.
+            style: matplotlib's keywords for the line.
+        """
+        return plots.training_curve(self, "kl", self._subject(), ax, label, style)
 
-    def __repr__(self) -> str:
-        last = self.table.iloc[-1]
-        gap = f", factored gap {self.factored_gap:.4f}" if self.factored_gap else ""
-        return f"TrainingHistory({last['step']:.0f} steps, final KL {last['kl']:.4f}{gap})"
+    def plot_probes(self, axes: Sequence[Axes] | None = None, *, label: str = "", **style: Any) -> Figure:
+        """Draw the KL, the dimension, the R² and the overlap over training, in four panels, and return the figure.
+
+        Args:
+            axes: four axes to draw on, such as `other.plot_probes().axes`. By default, those of a new figure.
+            label: the lines' name in the legends.
+            style: matplotlib's keywords for the lines.
+        """
+        return plots.training(self, self._subject(), axes, label, style)
+
+    def _subject(self) -> str:
+        return world_subject(self.provenance)
+
+    def _answer(self) -> str:
+        first, last = self.table.iloc[0], self.table.iloc[-1]
+        steps = count(int(last["step"]), f"{self.provenance.options['optimizer'].title()} step")
+        gap = beside({"factored gap": self.factored_gap or None}, ".2g")
+        answer = f"KL from {first['kl']:.2g} to {last['kl']:.2g}{gap} in {steps}"
+        if pd.notna(last["r2"]):
+            answer += f", R² {last['r2']:.3f}" + beside({"token alone": last.get("token_r2")})
+        if pd.notna(last["overlap"]):
+            answer += f", overlap {last['overlap']:.2g}" + beside({"chance": last.get("chance_overlap")}, ".2g")
+        return answer
+
+    def _preview(self) -> pd.DataFrame:
+        probed = self.table.dropna(subset="r2")
+        return probed if len(probed) else self.table[["step", "loss", "kl"]]
+
+    def _plots(self) -> Iterator[Axes]:
+        yield self.plot_probes().axes[0] if self.table["r2"].notna().any() else self.plot()
 
 
 def train_on_world(
-    model: Any,
+    model: Model,
     world: World,
     *,
     optimizer: Literal["adam", "muon"] = "adam",
@@ -149,11 +187,7 @@ def train_on_world(
             if not math.isfinite(row["loss"]):
                 raise ValueError(f"the loss is not finite at step {step}. Lower learning_rate.")
             if step in probed:
-                # A seed far from the one that draws the batches.
-                options: dict[str, Any] = {"frozen": 2, "length": length, "seed": seed + 2**31}
-                n = max(1024, 2 * host.d_model)
-                report = probe_factors(model, world, n=n, baseline=False, progress=False, **options)
-                row |= {name: float(measure(report)) for name, measure in PROBED.items()}
+                row |= _probe(host, world, length, seed + 2**31)  # A seed far from the one that draws the batches.
             rows.append(row)
             if step < steps:
                 share = min(1, (step + 1) / (0.05 * steps), 2 * (1 - step / steps)) if decay else 1
@@ -164,12 +198,18 @@ def train_on_world(
     settings |= {"optimizer": optimizer}
     return TrainingHistory(
         pd.DataFrame(rows, columns=["step", "loss", "kl", *PROBED]),
-        host.provenance(steps * batch_size, world=repr(world), length=length, decay=decay, seed=seed, **settings),
+        host.provenance(steps * batch_size, **world_options(world), length=length, decay=decay, seed=seed, **settings),
         gap,
     )
 
 
-def _optimisers(model: Any, parameters: list[Tensor], name: str) -> list[torch.optim.Optimizer]:
+def _probe(host: Host, world: World, length: int, seed: int) -> dict[str, float]:
+    site, n = resid_site(host.n_layers, host.n_layers), max(1024, 2 * host.d_model)
+    report = factor_reports(host, world, [site], n, length, frozen=2, seed=seed)[site]
+    return {name: float(measure(report)) for name, measure in PROBED.items()}
+
+
+def _optimisers(model: Model, parameters: list[Tensor], name: str) -> list[torch.optim.Optimizer]:
     matrices = {w: axis for w, axis in hidden_matrices(model).items() if w.requires_grad} if name == "muon" else {}
     if name == "muon" and not matrices:
         raise ValueError('Muon trains the matrices inside blocks, but none is trainable. Use optimizer="adam".')
@@ -202,10 +242,12 @@ def batch_loss(
     optimal: Float[Tensor, "batch pos vocab"],
 ) -> tuple[Float[Tensor, ""], Float[Tensor, ""]]:
     """The cross-entropy against the `following` tokens, or without them against `optimal`; and the KL from it."""
+    optimal = optimal.to(logits.device)
     log_probs = logits.log_softmax(-1, dtype=optimal.dtype)[..., :-1]
     exact = -(optimal * log_probs).sum(-1).mean()
     entropy = -(optimal * optimal.clamp(min=1e-30).log()).sum(-1).mean()
-    return exact if following is None else -log_probs.gather(-1, following[..., None]).mean(), exact - entropy
+    loss = exact if following is None else -log_probs.gather(-1, following.to(logits.device)[..., None]).mean()
+    return loss, exact - entropy
 
 
 def training_batches(
@@ -213,11 +255,12 @@ def training_batches(
 ) -> Iterator[tuple[Int[Tensor, "batch pos"], Int[Tensor, "batch pos"], Float[Tensor, "batch pos vocab"]]]:
     """Endless inputs, next tokens and their true distributions. Many batches are drawn at once."""
     seeds = seeded(seed)
-    count = max(1, SEQUENCES_AT_ONCE // batch_size) * batch_size
+    n = max(1, SEQUENCES_AT_ONCE // batch_size) * batch_size
     while True:
-        sample = world.sample(count, length + 1, seed=int(torch.randint(2**62, (), generator=seeds)), device=device)
+        draw = int(torch.randint(2**62, (), generator=seeds, device=CPU))
+        sample = world.sample(n, length + 1, seed=draw, device=device)
         tokens = sample.with_bos()
-        for start in range(0, count, batch_size):
+        for start in range(0, n, batch_size):
             rows = slice(start, start + batch_size)
             yield (
                 tokens[rows, :-1],
@@ -230,8 +273,9 @@ def training_batches(
 def _private_state(parameters: list[Any], device: torch.device, seed: int) -> Iterator[None]:
     """Seed any dropout, and afterwards put back the user's gradients and random state."""
     gradients = [parameter.grad for parameter in parameters]
-    with torch.random.fork_rng(devices=range(torch.cuda.device_count()) if device.type == "cuda" else []):
-        (torch.cuda if device.type == "cuda" else torch.default_generator).manual_seed(seed)
+    accelerators = range(0 if device.type == "cpu" else torch.get_device_module(device).device_count())
+    with torch.random.fork_rng(accelerators, device_type=device.type):
+        (torch.manual_seed if accelerators else torch.default_generator.manual_seed)(seed)
         try:
             yield
         finally:

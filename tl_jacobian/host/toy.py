@@ -16,7 +16,7 @@ _SETTINGS = {"act_fn": "relu", "normalization_type": "LN", "positional_embedding
 
 def build_toy(sizes: dict[str, int], device: torch.device | str) -> Any:
     """A pre-norm ReLU transformer with learned positions. Set its weights through `toy_weights`."""
-    with torch.random.fork_rng(devices=[]), torch.inference_mode(False):
+    with torch.random.fork_rng(devices=[]), torch.inference_mode(False), torch.device("cpu"):
         if not has_bridge():
             from transformer_lens import HookedTransformer, HookedTransformerConfig
 
