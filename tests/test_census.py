@@ -3,11 +3,14 @@
 To print that table's rows: python -m tests.test_census
 """
 
+import contextlib
 import re
 from pathlib import Path
 
 import pytest
 import torch
+from torch import Tensor
+from torch.utils._pytree import tree_map_only
 
 import tl_jacobian as tj
 from tests.support import models, reference
@@ -117,11 +120,22 @@ def freezing(model):
     return "linear" if error(rebuilt, streams[2][0, -1].flatten()) < TOLERANCE else "partly"
 
 
+def held_constant(model, part):
+    """By its hook point in block 1, or else by the modules that make it."""
+    site = f"blocks.1.hook_{'attn' if part == 'attention' else 'mlp'}_out"
+    if site in model.hook_dict:
+        return model.hooks(fwd_hooks=[(site, lambda x, hook: x.detach())])
+    stack = contextlib.ExitStack()
+    for name in ["mixer"] if part == "attention" else ["moe", "shared_mlp"]:
+        module = getattr(model.blocks[1], name)
+        stack.enter_context(module.register_forward_hook(lambda _, __, y: tree_map_only(Tensor, Tensor.detach, y)))
+    return stack
+
+
 def parts(model):
     table = tj.attribute_rank(model, PROMPTS[2], start=1).to_frame()
     for part, rank in zip(table["part"], table["effective_rank"]):
-        site = f"blocks.1.hook_{'attn' if part == 'attention' else 'mlp'}_out"
-        with model.hooks(fwd_hooks=[(site, lambda x, hook: x.detach())]):
+        with held_constant(model, part):
             assert rank == pytest.approx(reference.effective_rank(reference.derivative(model, PROMPTS[2], 1)), rel=1e-3)
 
 

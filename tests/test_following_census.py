@@ -16,9 +16,11 @@ from tests.test_census import DIRECTION, outcome
 
 PROMPTS = [[token % census.VOCAB for token in prompt] for prompt in models.prompts(8, 7, 6, 3, 1)]
 ROUTES = {
-    **dict.fromkeys(["falcon", "gemma3_text", "mpt", "phi", "olmo2"], ("forward_mode", "closed_form")),
-    **dict.fromkeys(["cohere", "mamba", "qwen2_moe", "rwkv"], ("forward_mode", "autograd")),
-    "bloom": ("autograd", "autograd"),  # Its GELU has no forward derivative.
+    **dict.fromkeys(
+        ["falcon", "gemma3_text", "mpt", "phi", "olmo2", "cohere", "qwen2_moe"], ("forward_mode", "closed_form")
+    ),
+    **dict.fromkeys(["mamba", "rwkv"], ("forward_mode", "autograd")),
+    "bloom": ("autograd", "closed_form"),  # Its GELU has no forward derivative.
     "hrm_text": ("refused", "refused"),
 }
 

@@ -39,7 +39,7 @@ class TestWithLens:
         before = models.state(model)
         lens = fit(model)
         assert models.state(model) == before
-        assert routes(lens) == ("aaa" if family in ("mixtral", "gemma4") else "ccc")
+        assert routes(lens) == ("aaa" if family == "gemma4" else "ccc")
         assert wrong_by(model, lens) < 1e-5
 
     @pytest.mark.skipif(not models.BRIDGE, reason="the host fits only on the bridge")

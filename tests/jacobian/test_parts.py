@@ -47,7 +47,7 @@ def test_every_family_matches_detaching_hooks(family):
         "L2H2",
         "L2H3",
     ]
-    assert found.provenance.route == ("autograd" if family == "mixtral" else "closed_form")
+    assert found.provenance.route == "closed_form"
     assert_matches_hooks(model, found, [(2, "attention"), (2, "L2H2"), *[(3, "mlp")] * has_mlp])
 
 

@@ -191,7 +191,7 @@ def test_the_detached_map_rebuilds_the_final_stream_of_a_model_without_biases(fa
         assert error(rebuilt(EVERYTHING), streams[4][0, -1]) < 1e-5
         assert error(rebuilt(EVERYTHING[::2]), streams[4][0, -1]) > 1e-3
     stack = tj.layer_jacobians(model, RAGGED, freeze=EVERYTHING)
-    assert stack.provenance.route == ("autograd" if family == "mixtral" else "closed_form")
+    assert stack.provenance.route == "closed_form"
 
 
 def test_the_top_directions_at_the_logits_and_merged_means(model, tmp_path):

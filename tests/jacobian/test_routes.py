@@ -10,15 +10,11 @@ from tests.support.reference import error
 RAGGED = models.prompts(7, 5, 7, 2, 6, 1)
 
 
-def fast_route(family):
-    return "autograd" if family == "mixtral" else "closed_form"
-
-
 @pytest.mark.parametrize("context", ["full", "isolated"])
 def test_both_routes_match_plain_autograd(family, context):
     model = models.build(family)
     expected = reference.mean_layers(model, RAGGED, context=context)
-    for method, route in (("auto", fast_route(family)), ("autograd", "autograd")):
+    for method, route in (("auto", "closed_form"), ("autograd", "autograd")):
         stack = tj.layer_jacobians(model, RAGGED, context=context, method=method)
         assert stack.provenance.route == route
         assert error(stack.matrices, expected) < models.tolerance(family)
@@ -27,7 +23,7 @@ def test_both_routes_match_plain_autograd(family, context):
 def test_one_prompt_matches_plain_autograd_at_an_inner_position(family):
     model = models.build(family)
     stack = tj.layer_jacobians(model, RAGGED[0], position=4)
-    assert stack.provenance.route == fast_route(family)
+    assert stack.provenance.route == "closed_form"
     assert error(stack.matrices, reference.mean_layers(model, RAGGED[:1], position=4)) < models.tolerance(family)
 
 
@@ -80,11 +76,6 @@ def test_an_activation_that_mixes_neurons_fails_the_check_and_goes_to_autograd()
     assert error(stack.matrices, reference.mean_layers(model, RAGGED)) < 1e-9
     with pytest.raises(ValueError, match="closed form does not hold for layer 0"):
         tj.layer_jacobians(model, RAGGED, method="closed_form")
-
-
-def test_closed_form_refuses_a_mixture_of_experts():
-    with pytest.raises(ValueError, match="mixture of experts"):
-        tj.layer_jacobians(models.build("mixtral"), RAGGED, method="closed_form")
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])

@@ -19,13 +19,13 @@ from torch.overrides import TorchFunctionMode
 from tl_jacobian.core.fallback import agree, attempt
 from tl_jacobian.host.hooks import is_hook_point
 from tl_jacobian.host.model import Host
+from tl_jacobian.host.operands import SOFTMAXES
 from tl_jacobian.host.taps import Tap, on_call, replaced
 
 Frozen = Literal["norms", "patterns", "gates"]
 
 _ROOTS = {torch.rsqrt, Tensor.rsqrt, torch.sqrt, Tensor.sqrt}
 _POWERS = {torch.pow, Tensor.pow, Tensor.__pow__}
-_CHOICES = {torch.softmax, Tensor.softmax, functional.softmax}
 _ACTIVATIONS = {functional.silu, functional.gelu, functional.relu, torch.relu, Tensor.relu}
 _PRODUCTS = {torch.mul, Tensor.mul, Tensor.__mul__, Tensor.__rmul__}
 _COPIES = {Tensor.to, Tensor.type_as, Tensor.contiguous, Tensor.clone, Tensor.view, Tensor.reshape, functional.dropout}
@@ -89,10 +89,10 @@ class Freezer:
             if is_root and isinstance(args[0], Tensor) and args[0].shape[-1:] == (1,):
                 return func(*args, **kwargs).detach()
         if "patterns" in self._kinds:
-            if func in _CHOICES and args[0].ndim == 3 and args[0].shape[-1] == self._host.cfg.d_mlp:
+            if func in SOFTMAXES and args[0].ndim == 3 and args[0].shape[-1] == self._host.cfg.d_mlp:
                 return func(*args, **kwargs)  # A softmax over an MLP's neurons, as in SoLU, is its activation.
             # A router without a softmax still picks its weights out of a table of tokens by experts.
-            if func in _CHOICES or (
+            if func in SOFTMAXES or (
                 func in (torch.gather, Tensor.gather, torch.topk, Tensor.topk) and args[0].ndim == 2
             ):
                 return func(args[0].detach(), *args[1:], **kwargs)

@@ -45,6 +45,9 @@ class Affine:
         weight = self.weight().detach()
         return (x.to(weight) @ weight.T).to(x.dtype) + self.bias
 
+    def part(self, rows: slice | Tensor) -> Affine:
+        return Affine(lambda: self.weight()[rows], self.bias[rows])
+
 
 def measure_norm(norm: Callable[[Tensor], Tensor], width: int, like: Tensor) -> Norm:
     """The `Norm` that a function computes on `[batch, pos, width]` tensors of the dtype and device of `like`."""

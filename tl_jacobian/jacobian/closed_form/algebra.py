@@ -2,19 +2,22 @@
 
 For each prompt, a branch's Jacobian is   out · Σ_path F_path · W_path  +  Σ_r writes_r · readsᵀ_r,
 with fixed weights and small kernels, and a block's Jacobian is the product of (I + branch).
+An expert is a branch that only some of the prompts have.
 """
 
 from __future__ import annotations
 
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
-from functools import cached_property, reduce
+from functools import reduce
+from itertools import chain
 
 import torch
 from einops import einsum
-from jaxtyping import Float
+from jaxtyping import Float, Int
 from torch import Tensor
 
-from tl_jacobian.jacobian.closed_form.kernels import Diagonal, Kernel, indexed, tiles
+from tl_jacobian.jacobian.closed_form.kernels import Diagonal, Kernel, indexed, scaled, tiles
 from tl_jacobian.jacobian.operator import Vectors
 
 # Up to this many prompts, multiplying out each one's matrices is cheaper than the fixed cost of the mean.
@@ -41,6 +44,9 @@ class Path:
     def push(self, x: Vectors) -> Float[Tensor, "prompt vector head*width"]:
         return self.kernel.push(self.spread(x @ self.weight.flatten(0, 1).T)).flatten(-2)
 
+    def pull(self, y: Float[Tensor, "prompt vector head*width"]) -> Vectors:
+        return self.read(self.kernel.pull(y.unflatten(-1, (self.n_heads, -1))))
+
     def read(self, y: Float[Tensor, "... head width"]) -> Float[Tensor, "... d_model"]:
         """yᵀW."""
         if len(self.weight) < self.n_heads:
@@ -58,12 +64,26 @@ class Path:
 
 @dataclass(frozen=True)
 class BranchMap:
-    """A branch's Jacobian for each prompt: a structured part, and a low-rank part `writes`ᵀ·`reads`."""
+    """A branch's Jacobian for each of its `prompts`: a structured part, and a low-rank part `writes`ᵀ·`reads`."""
 
     out: Float[Tensor, "d_model head*width"]
     paths: tuple[Path, ...]
     writes: Vectors
     reads: Vectors
+    prompts: Int[Tensor, " prompt"] | None = None  # All of them, unless it is an expert.
+
+    @property
+    def where(self) -> Tensor | slice:
+        return slice(None) if self.prompts is None else self.prompts
+
+    def select(self, prompts: Tensor | slice) -> BranchMap:
+        paths = tuple(replace(path, kernel=indexed(path.kernel, (prompts,))) for path in self.paths)
+        return BranchMap(self.out, paths, self.writes[prompts], self.reads[prompts])
+
+    def scaled(self, factor: Float[Tensor, "prompt 1 1"], gain: Float[Tensor, " d_model"] | float = 1.0) -> BranchMap:
+        """Times a number for each prompt, and after diag(gain)."""
+        paths = tuple(Path(path.weight * gain, scaled(path.kernel, factor), path.n_heads) for path in self.paths)
+        return BranchMap(self.out, paths, factor * self.writes, gain * self.reads)
 
     def plus(self, writes: Vectors, reads: Vectors) -> BranchMap:
         return replace(self, writes=torch.cat([self.writes, writes], 1), reads=torch.cat([self.reads, reads], 1))
@@ -76,8 +96,8 @@ class BranchMap:
         return self.structured_pull(y) + (y @ self.writes.mT) @ self.reads
 
     def structured_pull(self, y: Vectors) -> Vectors:
-        inner = (y @ self.out).unflatten(-1, (self.paths[0].n_heads, -1))
-        return reduce(torch.add, (path.read(path.kernel.pull(inner)) for path in self.paths))
+        inner = y @ self.out
+        return reduce(torch.add, (path.pull(inner) for path in self.paths))
 
     def rows(self, *, summed: bool = False) -> Float[Tensor, "prompt head*width d_model"]:
         return reduce(Tensor.add_, (path.rows(summed=summed) for path in self.paths))
@@ -87,8 +107,7 @@ class BranchMap:
         if self.out.numel() < LARGE_WEIGHT:
             return matrices.baddbmm_(self.out.expand(len(matrices), -1, -1), self.rows())
         for prompt, matrix in enumerate(matrices):
-            paths = tuple(replace(path, kernel=indexed(path.kernel, (prompt, None))) for path in self.paths)
-            matrix.addmm_(self.out, replace(self, paths=paths).rows()[0])
+            matrix.addmm_(self.out, self.select(slice(prompt, prompt + 1)).rows()[0])
         return matrices
 
     def sum(self) -> Float[Tensor, "d_model d_model"]:
@@ -96,54 +115,97 @@ class BranchMap:
 
 
 @dataclass(frozen=True)
+class Stage:
+    """diag(gain)(I + Σ branches), where the gain is that of a norm of the sum."""
+
+    branches: tuple[Iterable[BranchMap], ...]
+    gain: Float[Tensor, " d_model"] | None = None
+
+    def __iter__(self) -> Iterator[BranchMap]:
+        return chain(*self.branches)
+
+    def push(self, x: Vectors) -> Vectors:
+        total = x.clone()
+        for branch in self:
+            total[branch.where] += branch.push(x[branch.where])
+        return total if self.gain is None else total.mul_(self.gain)
+
+    def pull(self, y: Vectors) -> Vectors:
+        y = y if self.gain is None else y * self.gain
+        total = y.clone()
+        for branch in self:
+            total[branch.where] += branch.pull(y[branch.where])
+        return total
+
+    def dense(self, n_prompts: int) -> Float[Tensor, "prompt d_model d_model"]:
+        total = None
+        for branch in self:
+            matrices = branch.dense()
+            if total is None and branch.prompts is None:
+                total = matrices
+                continue
+            total = matrices.new_zeros(n_prompts, *matrices.shape[1:]) if total is None else total
+            total[branch.where] += matrices
+        assert total is not None
+        total.diagonal(dim1=1, dim2=2).add_(1)
+        return total if self.gain is None else total.mul_(self.gain[:, None])
+
+
+@dataclass(frozen=True)
 class BlockMap:
     """A block's Jacobian for each prompt: scale · ⋯(I + M)(I + A), or scale · (I + A + M) in parallel."""
 
-    branches: tuple[BranchMap, ...]
-    parallel: bool
-    scale: float
-
-    @cached_property
-    def stages(self) -> list[tuple[BranchMap, ...]]:
-        return [self.branches] if self.parallel else [(branch,) for branch in self.branches]
+    stages: tuple[Stage, ...]
+    scale: Float[Tensor, "prompt 1 1"]
 
     def push(self, x: Vectors) -> Vectors:
         x = x.contiguous()
         for stage in self.stages:
-            x = sum((branch.push(x) for branch in stage), x)
+            x = stage.push(x)
         return self.scale * x
 
     def pull(self, y: Vectors) -> Vectors:
         y = y.contiguous()  # An expanded vector would be multiplied a prompt at a time.
         for stage in reversed(self.stages):
-            y = sum((branch.pull(y) for branch in stage), y)
+            y = stage.pull(y)
         return self.scale * y
 
     def dense(self) -> Float[Tensor, "prompt d_model d_model"]:
-        matrices = [reduce(Tensor.add_, (branch.dense() for branch in stage)) for stage in self.stages]
-        for matrix in matrices:
-            matrix.diagonal(dim1=1, dim2=2).add_(1)
+        matrices = (stage.dense(len(self.scale)) for stage in self.stages)
         return reduce(lambda earlier, later: later @ earlier, matrices).mul_(self.scale)
 
     def sum(self) -> Float[Tensor, "d_model d_model"]:
         """The sum over prompts, with the d³ products done once instead of once a prompt."""
-        attention, *rest = self.branches
-        n_prompts = len(attention.writes)
+        first, *rest = self.stages
+        n_prompts = len(self.scale)
         if n_prompts <= FEW_PROMPTS:
             return self.dense().sum(0)
-        total = attention.sum()
+        if first.gain is not None:
+            return self._sum_with_norms()
+        total = reduce(Tensor.add_, (branch.sum() for branch in first))
         total.diagonal().add_(n_prompts)
-        if self.parallel or not rest:
-            return self.scale * sum((branch.sum() for branch in rest), total)
-        total += _mlp_after_attention(rest[0], attention)
-        for depth, narrow in enumerate(rest[1:], start=2):
+        for mlp in rest[0] if rest else ():
+            (attention,) = first
+            total += _mlp_after_attention(mlp, attention.select(mlp.where))
+        for depth, (narrow,) in enumerate(rest[1:], start=2):
             # A narrow branch has so few rows that they are simply carried back through the earlier ones.
-            earlier = BlockMap(self.branches[:depth], parallel=False, scale=1.0)
+            earlier = BlockMap(self.stages[:depth], torch.ones_like(self.scale))
             total += outer_sum(narrow.writes, earlier.pull(narrow.reads))
             for rows in tiles(narrow.out.shape[1], 2048 // n_prompts):
-                scaled = _slopes(narrow, rows).mT[..., None] * _weights(narrow, rows)[:, None]
-                total.addmm_(narrow.out[:, rows], earlier.pull(scaled.sum(0)).sum(0))
-        return self.scale * total
+                reads = _slopes(narrow, rows).mT[..., None] * _weights(narrow, rows)[:, None]
+                total.addmm_(narrow.out[:, rows], earlier.pull(reads.sum(0)).sum(0))
+        return self.scale[0] * total  # Without a norm of the sum, all prompts have one scale.
+
+    def _sum_with_norms(self) -> Float[Tensor, "d_model d_model"]:
+        """Σ scale · G₂(I + M) G₁(I + A) = G₂ [G₁ Σ scale · (I + A) + Σ (scale · M G₁)(I + A)]."""
+        first, second = self.stages
+        (attention,), (mlp,) = first, second
+        assert first.gain is not None
+        assert second.gain is not None
+        total = attention.scaled(self.scale).sum()
+        total.diagonal().add_(self.scale.sum())
+        total = first.gain[:, None] * total + _mlp_after_attention(mlp.scaled(self.scale, first.gain), attention)
+        return second.gain[:, None] * total
 
 
 def outer_sum(writes: Vectors, reads: Vectors) -> Float[Tensor, "d_model d_model"]:

@@ -3,190 +3,147 @@
 from __future__ import annotations
 
 from collections.abc import Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from jaxtyping import Float
 from torch import Tensor
 
 from tl_jacobian.core.fallback import rounding
-from tl_jacobian.host.blocks import Attention, Rotary
+from tl_jacobian.host.blocks import Attention, Heads, Linear
 from tl_jacobian.host.freezing import Frozen
-from tl_jacobian.host.parts import Norm
 from tl_jacobian.jacobian.closed_form.activations import Activations
+from tl_jacobian.jacobian.closed_form.heads import PerHead, TokenHeads, measure_turns
+from tl_jacobian.jacobian.closed_form.kernels import Dense, Diagonal, Kernel, Outer, scaled
+from tl_jacobian.jacobian.closed_form.mlp import value_and_slopes
 
-PerHead = Float[Tensor, "prompt head d_head"]
-Turns = tuple[Tensor, Tensor, Rotary]
+PerKey = Float[Tensor, "prompt head pos"]
+
+
+@dataclass(frozen=True)
+class PathReading:
+    """`axis` is the direction that a norm across all heads removes, and `latent` the one that a latent's norm does."""
+
+    kernel: Kernel
+    axis: Float[Tensor, "prompt 1 kv_head*d_head"] | None = None
+    latent: Float[Tensor, "prompt rank"] | None = None
 
 
 @dataclass(frozen=True)
 class AttentionReading:
-    """The kernel of each path. A lone token or a frozen pattern has only the value's, and a
-    block that borrows its keys only the query's.
+    """The paths from the token to the heads' outputs. `value_norm` is what a norm of the values takes away.
 
-    `value_unit` is the direction that a norm of the values removes. An `_axis` is that of a norm across all heads.
+    A lone token or a frozen pattern has none through the scores, and a block that borrows its keys only the query's.
     """
 
-    query: Float[Tensor, "prompt head d_head d_head"] | None = None
-    key_writes: PerHead | None = None
-    key_reads: PerHead | None = None
-    value: PerHead | None = None
-    value_unit: PerHead | None = None
-    query_axis: Float[Tensor, "prompt 1 head*d_head"] | None = None
-    key_axis: Float[Tensor, "prompt 1 kv_head*d_head"] | None = None
+    query: PathReading | None = None
+    key: PathReading | None = None
+    common_key: PathReading | None = None
+    value: PathReading | None = None
+    value_norm: PathReading | None = None
+    gate: PathReading | None = None
+
+    def paths(self, attention: Attention) -> list[tuple[Linear, PathReading]]:
+        """Each path that there is, with the map that it starts from."""
+        key, value = attention.key, attention.value and attention.value.linear
+        linears = attention.query.linear, key and key.linear, key and key.common, value, value, attention.gate
+        return [(linear, path) for linear, path in zip(linears, vars(self).values()) if linear and path]
 
 
 def read_attention(
-    attention: Attention,
-    activations: Activations,
-    x: Float[Tensor, "prompt d_model"],
-    scale: Float[Tensor, "prompt 1"],
-    freeze: Collection[Frozen],
-) -> tuple[AttentionReading, Float[Tensor, "prompt d_model"]]:
-    """The kernels, times `scale`, and the output for the input `x`.
+    attention: Attention, activations: Activations, scale: Float[Tensor, "prompt 1"], freeze: Collection[Frozen]
+) -> tuple[AttentionReading, Float[Tensor, "prompt head*d_value"]]:
+    """The kernels, times `scale`, and the heads' outputs.
 
     With output o = Σ p_j v_j, the change is  Σ p_j (v_j − o) d(score_j) + p_t dv_t.
     """
-    token = activations.token
-    pattern = token(activations.at(attention.pattern).transpose(1, 2))
-    n_prompts, n_heads, n_keys = pattern.shape
-    raw_query, *_ = [activations.output_of(linear, x) for linear in attention.linears]
-    raw_query = raw_query.view(n_prompts, 1, n_heads, -1)
-    turns = None
-    if attention.rotary:
-        cos, sin = (t.to(pattern).expand(n_prompts, -1, -1) for t in attention.rotary.tables(activations.call))
-        turns = (cos, sin, attention.rotary)
+    frozen, live = "norms" in freeze, activations.seen[attention.operands].by_head(len(scale))
 
-    def heads(raw: Tensor, norm: Norm | None = None, turns: Turns | None = None) -> _Heads:
-        found = _Heads(raw.reshape(*raw.shape[:2], -1, raw_query.shape[-1]), norm, turns, activations, n_heads)
-        if "norms" in freeze:
-            found.unit = found.axis = None
-        return found
+    def token(x: Float[Tensor, "prompt head pos ..."]) -> Float[Tensor, "prompt head ..."]:
+        return activations.token(x.transpose(1, 2))
 
-    query = heads(raw_query, attention.query_norm, turns)
-    if attention.shared:
-        key, value = (heads(shared.detach().transpose(1, 2)) for shared in attention.shared(activations.call))
-    else:
-        assert attention.key
-        assert attention.value
-        key = heads(activations.at(attention.key.output), attention.key_norm, turns)
-        value = heads(activations.at(attention.value.output), attention.value_norm)
-    keys, values = key.all.transpose(1, 2), value.all.transpose(1, 2)
+    def own(heads: Heads, x: Float[Tensor, "prompt head pos d_head"]) -> TokenHeads:
+        return TokenHeads(heads, activations, token(x), frozen=frozen)
 
-    weights = pattern * scale[..., None]
-    own_value = None
-    if not attention.shared:
-        own_value = token(weights.transpose(1, 2))[..., None] * (
-            torch.ones_like(value.token) if value.gain is None else value.gain
-        )
-        if n_keys == 1:  # A lone token attends to itself whatever its score.
+    def path(linear: Linear, kernel: Kernel, axis: Tensor | None = None) -> PathReading:
+        if not linear.latent:
+            return PathReading(kernel, axis)
+        inverse_rms, unit = linear.latent.norm.linearise(activations.output_of(linear.latent.down))
+        return PathReading(scaled(kernel, inverse_rms), axis, None if frozen else unit)
+
+    pattern, values = token(live.pattern), live.values.to(activations.dtype).contiguous()
+    output = (pattern[:, :, None] @ values)[:, :, 0]
+    reading, gains = AttentionReading(), scale[..., None].expand_as(output)
+    if attention.gate:
+        gate, (slope,) = value_and_slopes(attention.activation, activations.output_of(attention.gate).view_as(output))
+        reading = AttentionReading(gate=PathReading(Diagonal(gains * slope * output)))
+        gains, output = gains * gate, output * gate
+    if attention.value:
+        value = own(attention.value, values)
+        activations.expect("the values", value.normed, value.live)
+        weights = token(pattern)[..., None] * (gains if value.gain is None else gains * value.gain)
+        reading = replace(reading, value=path(attention.value.linear, Diagonal(weights)))
+        if value.unit is not None:
+            reading = replace(reading, value_norm=PathReading(Outer(-weights * value.unit, value.unit)))
+        if pattern.shape[2] == 1 and attention.sinks is None:  # A lone token attends to itself whatever its score.
             activations.expect("the attention pattern", torch.ones_like(pattern), pattern)
-            return AttentionReading(value=own_value, value_unit=value.unit), attention.out(value.token.flatten(1))
+            return reading, output.flatten(1)
 
-    scores = (keys @ query.token[..., None])[..., 0] * attention.scale
-    sensitivity = weights * attention.scale
+    keys = live.keys.to(activations.dtype).contiguous()
+    query, key = own(attention.query, live.queries), attention.key and own(attention.key, keys)
+    parts = [query, key] if key else [query]
+    turns = measure_turns(attention.rotary, parts)
+    for part, turn in zip(parts, turns):
+        activations.expect("the queries and keys", turn.push(part.normed), part.live)
+    sensitivity, sunk = _read_scores(attention, activations, query.live, keys, pattern)
+    if "patterns" in freeze:
+        if attention.value:
+            return reading, output.flatten(1)
+        sensitivity = torch.zeros_like(sensitivity)
+    if not attention.softcap and sunk is None:
+        # The pulls below sum to zero, so the keys' mean drops out. In Pythia it is large enough to drown the rest.
+        keys = keys - pattern[:, :, None] @ keys
+    own_value = token(values)[:, :, None]
+    pulls = values - own_value  # So that v_t − o keeps its digits when p_t is close to 1.
+    mean = pattern[:, :, None] @ pulls
+    pulls = pulls.sub_(mean if sunk is None else mean - sunk[..., None] * own_value).mul_(sensitivity[..., None])
+    by_query = query.pull(turns[0].pull((pulls.mT @ keys).mul_(gains[..., None])))
+    reading = replace(reading, query=path(attention.query.linear, Dense(by_query), query.axis))
+    if key:
+        writes, reads = gains * token(pulls), key.pull(turns[1].pull(query.live[:, :, None]))[:, :, 0]
+        if common := key.heads.common:
+            reads, last = reads.tensor_split([-len(common.map.bias)], -1)
+            reading = replace(reading, common_key=PathReading(Outer(writes, last)))
+        reading = replace(reading, key=path(key.heads.linear, Outer(writes, reads), key.axis))
+    return reading, output.flatten(1)
+
+
+def _read_scores(
+    attention: Attention,
+    activations: Activations,
+    query: PerHead,
+    keys: Float[Tensor, "prompt head pos d_head"],
+    pattern: PerKey,
+) -> tuple[PerKey, Float[Tensor, "prompt head 1"] | None]:
+    """p_j times the slope of score j by q · k_j, and the weight of each head's sink.
+
+    The scores must give the live pattern, on the keys that it sees. They round with the size of their terms.
+    """
+    scores, sensitivity = (keys @ query[..., None])[..., 0] * attention.scale, pattern * attention.scale
+    size = attention.scale * (query * activations.token(keys.transpose(1, 2))).abs().sum(-1)
     if attention.softcap:
         squashed = torch.tanh(scores / attention.softcap)
         scores, sensitivity = attention.softcap * squashed, sensitivity * (1 - squashed.square())
-    size = attention.scale * (query.token * key.token).abs().sum(-1)
-    _guard_pattern(pattern, scores, size, activations)
-    output = attention.out((pattern[:, :, None] @ values).flatten(1))
-    if "patterns" in freeze:
-        if not attention.shared:
-            return AttentionReading(value=own_value, value_unit=value.unit), output
-        sensitivity = torch.zeros_like(sensitivity)
-    if not attention.softcap:
-        # The pulls below sum to zero, so the keys' mean drops out. In Pythia it is large enough to drown the rest.
-        keys = keys - pattern[:, :, None] @ keys
-    pulls = values - value.token[:, :, None]  # So that v_t − o keeps its digits when p_t is close to 1.
-    pulls = pulls.sub_(pattern[:, :, None] @ pulls).mul_(sensitivity[..., None])
-    reading = AttentionReading(
-        query=query.pull(pulls.mT @ keys),
-        key_writes=None if attention.shared else token(pulls.transpose(1, 2)),
-        key_reads=None if attention.shared else key.pull(query.token[:, :, None])[:, :, 0],
-        value=own_value,
-        value_unit=value.unit,
-        query_axis=query.axis,
-        key_axis=key.axis,
-    )
-    return reading, output
-
-
-def _guard_pattern(
-    pattern: Float[Tensor, "prompt head pos"],
-    scores: Float[Tensor, "prompt head pos"],
-    size: Float[Tensor, "prompt head"],
-    activations: Activations,
-) -> None:
-    """The scores must give the live pattern, on the keys that it sees. They round with the `size` of their terms."""
-    described = scores.masked_fill(pattern == 0, -torch.inf).softmax(-1)
     size = size + (pattern * scores.abs()).sum(-1)
+    n_keys = scores.shape[2]
+    if attention.slopes is not None:
+        scores = scores + attention.slopes[:, None] * torch.arange(n_keys, device=scores.device)
+        size = size + attention.slopes.abs() * n_keys
+    scores = scores.masked_fill(pattern == 0, -torch.inf)
+    if attention.sinks is not None:
+        scores = torch.cat([scores, attention.sinks.to(scores)[:, None].expand(len(scores), -1, 1)], -1)
+    described = scores.softmax(-1)
     # A half-precision model rounds its scores once or twice. A float32 one rounds them as often as we do.
     noise = (4 if activations.model_dtype == activations.dtype else 1) * rounding(activations.model_dtype) * size
-    activations.expect("the attention pattern", described, pattern, noise)
-
-
-class _Heads:
-    """Queries, keys or values after their norm and rotation, and the derivative of those two steps.
-
-    The derivative at the token is R·diag(gain)(I − uuᵀ)C. If the norm spans all heads, uuᵀ mixes them, so
-    it is left out of `pull` and offered as `axis`, to become one rank-one term of the whole branch.
-    """
-
-    def __init__(
-        self,
-        raw: Float[Tensor, "prompt pos kv_head d_head"],
-        norm: Norm | None,
-        turns: Turns | None,
-        activations: Activations,
-        n_heads: int,
-    ) -> None:
-        def per_head(x: Tensor) -> Tensor:
-            return x if x.shape[-2] == n_heads else x.repeat_interleave(n_heads // x.shape[-2], -2)
-
-        x = raw.to(activations.dtype)
-        self.gain = self.unit = self.axis = self.turns = None
-        self.centres = bool(norm and norm.centres)
-        if norm:
-            width = len(norm.gain)
-            inverse_rms, unit = norm.linearise(x.flatten(2).unflatten(2, (-1, width)))
-            self.gain = per_head((activations.token(inverse_rms) * norm.gain).view(len(x), *x.shape[2:]))
-            if width == x.shape[-1]:
-                self.unit = per_head(activations.token(unit))
-            else:
-                self.axis = activations.token(unit)
-            x = norm.output(unit).view(x.shape)
-        if turns:
-            cos, sin, rotary = turns
-            self.turns = (activations.token(cos)[:, None, None], activations.token(sin)[:, None, None], rotary)
-            cos, sin = (cos, sin) if x.shape[1] > 1 else (self.turns[0][:, 0], self.turns[1][:, 0])
-            x = rotate(x, cos[:, :, None], sin[:, :, None], rotary)
-        # Stored with heads before positions, so that the products that follow need no copy.
-        by_head = x.transpose(1, 2)[:, :, None].expand(-1, -1, n_heads // x.shape[2], -1, -1)
-        self.all = by_head.contiguous().flatten(1, 2).transpose(1, 2)
-        self.token = activations.token(self.all)
-
-    def pull(self, y: Float[Tensor, "prompt head row d_head"]) -> Float[Tensor, "prompt head row d_head"]:
-        """yᵀ times the derivative."""
-        if self.turns:
-            cos, sin, rotary = self.turns
-            # All heads turn alike, and one product with the rotation's matrix is faster than turning each row.
-            identity = torch.eye(y.shape[-1], dtype=y.dtype, device=y.device)
-            matrix = rotate(identity.expand(len(y), 1, -1, -1), cos, -sin, rotary)
-            y = (y.flatten(1, 2) @ matrix[:, 0]).view(y.shape)
-        if self.gain is not None:
-            y = y * self.gain[:, :, None]
-        if self.unit is not None:
-            y = y - (y @ self.unit[..., None]) * self.unit[:, :, None]
-        return y - y.mean(-1, keepdim=True) if self.centres else y
-
-
-def rotate(x: Tensor, cos: Tensor, sin: Tensor, rotary: Rotary) -> Tensor:
-    turning, still = x[..., : cos.shape[-1]], x[..., cos.shape[-1] :]
-    if rotary.adjacent_pairs:
-        quarter_turn = torch.stack([-turning[..., 1::2], turning[..., ::2]], -1).flatten(-2)
-    else:
-        first, second = turning.chunk(2, -1)
-        quarter_turn = torch.cat([-second, first], -1)
-    turned = torch.addcmul(turning * cos, quarter_turn, sin)
-    return torch.cat([turned, still], -1) if still.shape[-1] else turned
+    activations.expect("the attention pattern", described[..., :n_keys], pattern, noise)
+    return sensitivity, None if attention.sinks is None else described[..., n_keys:]

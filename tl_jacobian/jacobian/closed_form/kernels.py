@@ -74,7 +74,7 @@ class Outer:
 
 @dataclass(frozen=True)
 class Dense:
-    matrix: Float[Tensor, "prompt head width width"]
+    matrix: Float[Tensor, "prompt head d_out d_in"]
 
     def push(self, x: Vectors) -> Vectors:
         return (x.transpose(1, 2) @ self.matrix.mT).transpose(1, 2)
@@ -93,12 +93,13 @@ class Dense:
         n_terms, n_neurons, n_heads, width = reads.shape
         n_prompts = len(self.matrix)
         slab = 3 * 2**20 if reads.device.type == "cpu" else 2**27
-        result = reads.new_zeros(n_heads, n_neurons, width)
+        d_in = self.matrix.shape[-1]
+        result = reads.new_zeros(n_heads, n_neurons, d_in)
         if n_terms == 1 and n_prompts > width:
             # Sum over prompts first. That moves less memory, but a second term would double the arithmetic.
             for rows in tiles(width, slab // (n_neurons * width)):
                 for head in range(n_heads):
-                    summed = times(slopes[0], self.matrix[:, head, rows].flatten(1).T).view(n_neurons, -1, width)
+                    summed = times(slopes[0], self.matrix[:, head, rows].flatten(1).T).view(n_neurons, -1, d_in)
                     result[head, :, None].baddbmm_(reads[0, :, head, None, rows], summed)
             return result.transpose(0, 1)
         for head in range(n_heads):
@@ -114,9 +115,21 @@ class Dense:
 Kernel = Diagonal | Outer | Dense
 
 
-def indexed(kernel: Kernel, index: tuple[int | slice | None, ...]) -> Kernel:
+def indexed(kernel: Kernel, index: tuple[int | slice | Tensor | None, ...]) -> Kernel:
     """Some of its prompts or heads."""
     return type(kernel)(*(x[index] for x in vars(kernel).values()))
+
+
+def scaled(kernel: Kernel, factor: Float[Tensor, "prompt ..."]) -> Kernel:
+    """Times a number for each prompt."""
+    first, *rest = vars(kernel).values()
+    return type(kernel)(first * factor.view(-1, *[1] * (first.ndim - 1)), *rest)
+
+
+def sizes(kernel: Kernel) -> tuple[int, int]:
+    """How many heads it has, and how many numbers each reads."""
+    *_, last = vars(kernel).values()
+    return last.shape[1], last.shape[-1]
 
 
 def tiles(size: int, step: int) -> list[slice]:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 
 import torch
@@ -23,25 +23,25 @@ class MlpReading:
 
 
 def read_mlp(
-    mlp: Mlp,
-    activations: Activations,
-    x: Float[Tensor, "prompt d_model"],
-    scale: Float[Tensor, "prompt 1"],
-    freeze: Collection[Frozen],
-) -> tuple[MlpReading, Float[Tensor, "prompt d_model"]]:
-    """The slopes, times `scale`, and the output for the input `x`."""
-    with torch.enable_grad():
-        gate = activations.output_of(mlp.gate, x).requires_grad_()
-        active = mlp.activation(gate.clone())
-        (slope,) = torch.autograd.grad(active.sum(), gate)
-    active, frozen = active.detach(), "gates" in freeze
+    mlp: Mlp, activations: Activations, scale: Float[Tensor, "prompt 1"], freeze: Collection[Frozen]
+) -> tuple[MlpReading, Float[Tensor, "prompt d_mlp"]]:
+    """The slopes, times `scale`, and the neurons' values."""
+    gate, frozen = activations.output_of(mlp.gate), "gates" in freeze
+    active, (slope,) = value_and_slopes(mlp.activation, gate)
     if frozen:
         slope = torch.zeros_like(slope) if mlp.multiplier else gate_ratio(mlp.activation, gate)
     if mlp.multiplier:
         multiplier = activations.token(mlp.multiplier(activations.call))
         active, slope = active * multiplier, slope * multiplier
     if mlp.linear is None:
-        return MlpReading((scale * slope)[:, None], None), mlp.out(active)
-    linear = activations.output_of(mlp.linear, x)
-    reading = MlpReading(None if frozen else (scale * slope * linear)[:, None], (scale * active)[:, None])
-    return reading, mlp.out(active * linear)
+        return MlpReading((scale * slope)[:, None], None), active
+    linear = activations.output_of(mlp.linear)
+    return MlpReading(None if frozen else (scale * slope * linear)[:, None], (scale * active)[:, None]), active * linear
+
+
+def value_and_slopes(function: Callable[..., Tensor], *inputs: Tensor) -> tuple[Tensor, tuple[Tensor, ...]]:
+    """Of a function that acts on each entry alone. It may work in place."""
+    with torch.enable_grad():
+        leaves = [x.detach().requires_grad_() for x in inputs]
+        value = function(*(x.clone() for x in leaves))
+        return value.detach(), torch.autograd.grad(value.sum(), leaves)

@@ -9,12 +9,13 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
+from tl_jacobian.core.devices import converted
 from tl_jacobian.core.fallback import Failed, agree, attempt, check_vectors
 from tl_jacobian.core.subspace import Subspace
 from tl_jacobian.host.blocks import Block
 from tl_jacobian.jacobian.closed_form.algebra import BlockMap
 from tl_jacobian.jacobian.closed_form.assemble import assemble
-from tl_jacobian.jacobian.closed_form.reading import BranchReading, leaves, map_tensors
+from tl_jacobian.jacobian.closed_form.reading import BranchReading, first_tensor, leaves, map_tensors
 from tl_jacobian.jacobian.operator import Matrices, Operator, Rows, Vectors
 
 
@@ -52,17 +53,21 @@ class ClosedForm(Operator):
 
     @property
     def width(self) -> int:
-        return len(self.block.branches[0].core.out.weight())
+        return self.block.d_model
 
     def select(self, rows: Rows) -> ClosedForm:
         return replace(self, readings=map_tensors(lambda x: x[rows], self.readings))
 
     @property
     def n_heads(self) -> int:
-        return next(x for x in leaves(self.readings[0].core) if x is not None).shape[1]
+        return first_tensor(self.readings[0].core).shape[1]
 
     def without(self, branch: int) -> Operator:
         """With that branch's output held constant."""
+        if self.block.branches[branch].on_sum:  # Its norm still acts on the skip.
+            readings = list(self.readings)
+            readings[branch] = replace(readings[branch], core=map_tensors(torch.zeros_like, readings[branch].core))
+            return replace(self, readings=tuple(readings))
         kept = [index for index in range(len(self.readings)) if index != branch]
         if not kept:
             return _Skip(self)
@@ -70,10 +75,10 @@ class ClosedForm(Operator):
         return replace(self, block=block, readings=tuple(self.readings[index] for index in kept))
 
     def pull(self, u: Vectors) -> Vectors:
-        return assemble(self.block, self.readings, self.only_head).pull(_without(u.to(self._like), self.removed[::-1]))
+        return assemble(self.block, self.readings, self.only_head).pull(_without(self._beside(u), self.removed[::-1]))
 
     def push(self, v: Vectors) -> Vectors:
-        v = v.to(self._like)
+        v = self._beside(v)
         with attempt(self.reject):
             block, u = self._assembled()
             pushed = block.push(torch.cat([v, u.flip(-1)], 1))
@@ -93,8 +98,7 @@ class ClosedForm(Operator):
         return super().dense()
 
     def after(self, later: Matrices) -> Matrices:
-        matrices = self.dense()
-        return later.to(matrices.device) @ matrices.to(later.dtype)
+        return later @ converted(self.dense(), later.device, later.dtype)
 
     def sum(self) -> Float[Tensor, "d_out d_in"]:
         with attempt(self.reject):
@@ -103,6 +107,9 @@ class ClosedForm(Operator):
             self._check("its sum over prompts fails its check", u[0] @ total, block.pull(u).sum(0), u.sum(0))
             return _without(total.T, self.removed).T
         return super().sum()
+
+    def _beside(self, x: Tensor) -> Tensor:
+        return converted(x, self._like.device, self._like.dtype)
 
     def _assembled(self) -> tuple[BlockMap, Vectors]:
         u = check_vectors(1, 1, self.width, like=self._like).expand(len(self), -1, -1)
@@ -121,7 +128,7 @@ class ClosedForm(Operator):
 
     @property
     def _like(self) -> Tensor:
-        return next(x for x in leaves(self.readings) if x is not None)
+        return first_tensor(self.readings)
 
 
 @dataclass(frozen=True)
@@ -138,7 +145,7 @@ class _Skip(Operator):
         return self.form.width
 
     def pull(self, u: Vectors) -> Vectors:
-        return self.form.block.scale * _without(u.to(self.form._like), self.form.removed[::-1])
+        return self.form.block.scale * _without(self.form._beside(u), self.form.removed[::-1])
 
 
 def _without(x: Float[Tensor, "... d_model"], subspaces: Sequence[Subspace]) -> Tensor:

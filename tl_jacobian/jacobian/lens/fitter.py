@@ -12,11 +12,11 @@ from torch import Tensor
 
 from tl_jacobian.core.fallback import Failed, SlowRouteWarning, agree, attempt, check_vectors
 from tl_jacobian.host.blocks import Block
-from tl_jacobian.host.describe import describe_block
 from tl_jacobian.host.model import Host
 from tl_jacobian.host.prompts import Tokens
 from tl_jacobian.jacobian.closed_form.activations import Activations
 from tl_jacobian.jacobian.closed_form.kernels import tiles
+from tl_jacobian.jacobian.closed_form.probe import describe_blocks
 from tl_jacobian.jacobian.closed_form.reading import read_block
 from tl_jacobian.jacobian.lens.branches import Cotangents, pull_block
 from tl_jacobian.jacobian.lens.trace import Step, Trace, no_path
@@ -35,12 +35,9 @@ class Fitter:
         self._host, self._sources, self._skip, self._budget = host, sources, skip, host.budget(memory)
         self.layers = range(sources[0] + 1, host.n_layers)
         self.reasons: dict[int, str] = {}
-        self._described: dict[int, Block] = {}
-        with host.hooks.muted():
-            for layer in self.layers:
-                host.block_output(layer)  # Raises if the model has no such stream.
-                with attempt(partial(self._reject, [layer])):
-                    self._described[layer] = describe_block(host, layer)
+        for layer in self.layers:
+            host.block_output(layer)  # Raises if the model has no such stream.
+        self._described = describe_blocks(host, self.layers, lambda layer, reason: self._reject([layer], reason))
 
     def fit(self, prompt: Tokens, number: int) -> tuple[Lenses, list[int]]:
         """The matrices, and the blocks that took the closed form."""
@@ -87,7 +84,8 @@ class Fitter:
             raise Failed(_BY_HOOK)
         if self._host.is_half:
             self._check_values(step, block)
-        u = check_vectors(trace.n_tokens, 1, self._host.d_model, like=step.output).to(self._host.work_dtype)
+        u = check_vectors(trace.n_tokens, 1, self._host.d_model, like=step.output)
+        u = u.to(block.device, self._host.work_dtype)
         found = pull_block(block, step.seen, u.clone())
 
         def live(scale: float) -> Tensor:
@@ -99,9 +97,8 @@ class Fitter:
     def _check_values(self, step: Step, block: Block) -> None:
         """In half precision a wrong description can hide in the derivative's rounding, but not in each step's."""
         seen = step.seen
-        activations = Activations(
-            seen.values, seen.call, torch.tensor([seen.tokens.stop - 1], device="cpu"), self._host.dtype
-        )
+        last = torch.tensor([seen.tokens.stop - 1], device="cpu")
+        activations = Activations(seen.values, seen.call, last, self._host.dtype, block.device)
         read_block(block, activations, activations.token(step.stream), activations.token(step.output.detach()), ())
         if activations.mismatches and not step.effects.editors:  # A hook's constant excuses a mismatch.
             raise Failed(f"it does not reproduce {activations.mismatches[0]}")
@@ -131,7 +128,7 @@ class Fitter:
             cotangents = cotangents.repeat(trace.n_tokens, 1, 1)
             for layer in reversed(self.layers):
                 step = trace.steps[layer]
-                cotangents = cotangents.to(step.output.device)
+                cotangents = cotangents.to(step.seen.device)
                 if layer in closed:
                     untouched = layer == self.layers[-1] and rows == slice(0, width)
                     pull_block(closed[layer], step.seen, cotangents, identity=untouched)

@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 import torch
 from jaxtyping import Float
@@ -14,7 +15,7 @@ from torch.autograd.graph import GradientEdge
 
 from tl_jacobian.core.fallback import check_vectors
 from tl_jacobian.core.gradients import ancestors, depends_on, pull_back
-from tl_jacobian.host.blocks import Block
+from tl_jacobian.host.blocks import AnyTap, Block
 from tl_jacobian.host.model import Host, StopPass
 from tl_jacobian.host.prompts import Tokens
 from tl_jacobian.host.taps import BlockCall, Edit, Tap, on_call
@@ -46,13 +47,13 @@ class Trace:
     def __init__(
         self, host: Host, prompt: Tokens, skip: int, sources: Sequence[int], described: Mapping[int, Block], budget: int
     ) -> None:
-        self._host, self._sources, self._length = host, sources, len(prompt)
+        self._host, self._sources, self._length, self._described = host, sources, len(prompt), described
         self.tokens, self.n_tokens = slice(skip, len(prompt) - 1), len(prompt) - 1 - skip
         self.steps: dict[int, Step] = {}
         # Each source is nudged at all of `tokens` alike, so one gradient holds every source's sum over them.
         self._nudges = torch.zeros(len(sources), host.d_model, dtype=host.work_dtype, device="cpu", requires_grad=True)
         self._input: tuple[GradientEdge, Tensor] | None = None
-        self._values: dict[Tap, Tensor] = {}
+        self._values: dict[AnyTap, Any] = {}
         self._calls: dict[int, BlockCall] = {}
         row_bytes = len(prompt) * (host.token_bytes + 4 * len(prompt) * host.cfg.n_heads * host.work_dtype.itemsize)
         # On a CPU, larger buffers cost more in page faults than batching saves.
@@ -64,7 +65,8 @@ class Trace:
             edits: list[tuple[Tap, Edit]] = branch_guards(host, layers[1:])
             for layer, block in described.items():
                 stack.enter_context(on_call(host.model.blocks[layer], partial(self._calls.__setitem__, layer)))
-                edits += [(tap, partial(self._keep, tap)) for tap in block.taps()]
+                for tap in block.taps():
+                    stack.enter_context(tap.attach(partial(self._keep, tap)))
             edits += [(Tap(host.block_output(layer)), partial(self._at_output, layer)) for layer in layers]
             host.run(torch.tensor([prompt], device=host.device), edits)
         if list(self.steps) != list(layers[1:]):
@@ -104,7 +106,7 @@ class Trace:
         placed[:, 0, self.tokens] = cotangents.transpose(0, 1)
         return placed
 
-    def _keep(self, tap: Tap, activation: Tensor) -> None:
+    def _keep(self, tap: AnyTap, activation: Any) -> None:
         self._values[tap] = activation.detach()
 
     def _at_output(self, layer: int, stream: Tensor) -> Tensor:
@@ -112,7 +114,8 @@ class Trace:
         if stream.shape != (1, self._length, host.d_model):
             raise ValueError(f"a lens needs one residual stream, but the blocks of {host.name} pass several along.")
         if self._input:
-            seen = Seen(self._values, self._calls.pop(layer, {}), self._length, self.tokens, host.work_dtype)
+            device = self._described[layer].device if layer in self._described else stream.device
+            seen = Seen(self._values, self._calls.pop(layer, {}), self._length, self.tokens, host.dtype, device)
             self.steps[layer], self._values = Step(*self._input, stream, seen, effects), {}
         if layer == host.n_layers - 1:
             raise StopPass

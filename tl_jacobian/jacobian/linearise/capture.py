@@ -6,6 +6,7 @@ from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 import torch
 from jaxtyping import Bool, Float, Int
@@ -13,7 +14,7 @@ from torch import Tensor
 from torch.autograd.graph import GradientEdge
 
 from tl_jacobian.core.fallback import Failed
-from tl_jacobian.host.blocks import Block
+from tl_jacobian.host.blocks import AnyTap, Block
 from tl_jacobian.host.freezing import thawed
 from tl_jacobian.host.layout import Layout
 from tl_jacobian.host.model import Host, StopPass
@@ -104,7 +105,7 @@ class Capture:
         self.batch: Batch | None = None
         self._open: tuple[int, Stream, GradientEdge | None] | None = None
         self._written: Token | None = None
-        self._seen: dict[Tap, Tensor] = {}
+        self._seen: dict[AnyTap, Any] = {}
         self._calls: dict[int, BlockCall] = {}
 
     @contextmanager
@@ -161,12 +162,13 @@ class Capture:
         at_once = vectors_at_once(self._host, output, self._graph_bytes, self._n_keys)
         nudged = torch.arange(stream.shape[1], device=batch.indices.device) == batch.indices[:, None]
         graph = Graph(edge, stream.shape, nudged, output, batch.indices, at_once) if edge else None
-        activations = Activations(seen, self._calls.pop(layer, {}), batch.indices, self._host.dtype)
+        device = self._described[layer].device if layer in self._described else output.device
+        activations = Activations(seen, self._calls.pop(layer, {}), batch.indices, self._host.dtype, device)
         written = batch.token(output) if written is None else written
         with torch.no_grad(), thawed():
             self._on_block(BlockPass(layer, batch, stream, written, graph, activations, effects))
 
-    def _keep(self, tap: Tap, activation: Tensor) -> None:
+    def _keep(self, tap: AnyTap, activation: Any) -> None:
         self._seen[tap] = activation.detach()
 
     def _keep_call(self, layer: int, call: BlockCall) -> None:

@@ -80,7 +80,8 @@ class Chooser:
             return None
         description, reject = self._plan.described[layer], partial(self._plan.reject, layer)
         with attempt(reject):
-            stream, written = (x.to(activations.dtype) for x in (block.batch.token(block.stream), block.written))
+            ends = block.batch.token(block.stream), block.written
+            stream, written = (x.to(activations.device, activations.dtype) for x in ends)
             readings = read_block(description, activations, stream, written, self._plan.freeze)
             if activations.mismatches and not effects.editors:
                 raise Failed(f"it does not reproduce {activations.mismatches[0]}")

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import warnings
 
-from tl_jacobian.core.fallback import SlowRouteWarning, attempt
+from tl_jacobian.core.fallback import SlowRouteWarning
 from tl_jacobian.host.blocks import Block
-from tl_jacobian.host.describe import describe_block
 from tl_jacobian.host.freezing import Freezer
 from tl_jacobian.host.model import Host
+from tl_jacobian.jacobian.closed_form.probe import describe_blocks
 from tl_jacobian.jacobian.request import Request
 
 
@@ -21,14 +21,12 @@ class Plan:
         self.described: dict[int, Block] = {}
         self.reasons: dict[int, str] = {}
         self.unreplayable: set[int] = set()
-        with host.hooks.muted():
-            for layer in request.layers:
-                host.stream(layer)  # Raises if the model has no such stream.
-                if self._method == "autograd":
-                    self.reasons[layer] = 'method="autograd"'
-                    continue
-                with attempt(lambda reason, layer=layer: self.reject(layer, reason)):  # type: ignore[misc]
-                    self.described[layer] = describe_block(host, layer)
+        for layer in request.layers:
+            host.stream(layer)  # Raises if the model has no such stream.
+        if self._method == "autograd":
+            self.reasons = dict.fromkeys(request.layers, 'method="autograd"')
+        else:
+            self.described = describe_blocks(host, request.layers, self.reject)
 
     def reject(self, layer: int, reason: str, *, for_good: bool = True) -> None:
         """Send a block to autograd, for the rest of the run or for one batch."""

@@ -28,7 +28,7 @@ class LiveCheck:
         self._vectors = check_vectors(len(live), 1, live.width, like=live.output).cpu()
         self._expected = live.pull(self._vectors).cpu()
         block.batch.check_finite(self._expected, f"the derivative of layer {block.layer}")
-        changes_stream = not torch.equal(block.written, block.batch.token(block.stream))
+        changes_stream = not torch.equal(block.written.cpu(), block.batch.token(block.stream).cpu())
         if changes_stream and not block.effects.editors and torch.equal(self._expected.to(dtype), self._vectors):
             raise missing_derivative(f"layer {block.layer} changes the stream, but its Jacobian is the identity")
         size = self._expected.norm(dim=-1)
