@@ -9,7 +9,7 @@ import tl_jacobian as tj
 from tests.support import models, reference
 from tests.support.reference import error
 from tl_jacobian.host import parts
-from tl_jacobian.jacobian.closed_form import algebra, attention, kernels, reading
+from tl_jacobian.jacobian.closed_form import algebra, heads, kernels, reading
 
 RAGGED = models.prompts(7, 5, 7, 6, 6, 4)
 bridge_only = pytest.mark.skipif(not models.BRIDGE, reason="only the bridge has these families")
@@ -25,18 +25,13 @@ def changed(owner, name, change):
     return apply
 
 
-def unrotated_pull(patch):
-    real = attention._Heads.pull
-    patch.setattr(attention._Heads, "pull", lambda self, y: setattr(self, "turns", None) or real(self, y))
-
-
 BREAKAGES = {
     "the cross term": changed(kernels.Dense, "weighted", torch.zeros_like),
     "the sum over prompts": changed(algebra, "_mlp_after_attention", lambda x: 1.01 * x),
-    "a norm's derivative": changed(reading, "_read_branch", lambda x: (dataclasses.replace(x[0], before=None), x[1])),
+    "a norm's derivative": changed(reading, "read_branch", lambda x: (dataclasses.replace(x[0], before=None), x[1])),
     "a norm's value": changed(parts.Norm, "output", lambda x: 1.2 * x),
-    "a rotation's value": lambda patch: patch.setattr(attention, "rotate", lambda x, *_: x),
-    "a rotation's derivative": unrotated_pull,
+    "a rotation's value": changed(heads, "fit_rotations", lambda x: x.mT),
+    "a rotation's derivative": lambda patch: patch.setattr(heads.Turn, "pull", lambda self, y: y),
     "the query path": changed(reading, "read_attention", lambda x: (dataclasses.replace(x[0], query=None), x[1])),
     "a reading that raises": lambda patch: patch.setattr(reading, "read_mlp", lambda *_: 1 / 0),
 }

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from tl_jacobian.core.fallback import Failed
 from tl_jacobian.host.blocks import Expert, Linear, Mixture, Router
-from tl_jacobian.host.components import bridge_mlp, child, linear, original, output_of
+from tl_jacobian.host.components import activation, bridge_mlp, child, linear, original, output_of
 from tl_jacobian.host.operands import ArgumentTap
 from tl_jacobian.host.parts import Affine, measure_affine
 from tl_jacobian.host.taps import Tap
@@ -41,8 +41,11 @@ def bridge_mixture(module: Any, shared: Any) -> Mixture:
         halves = (slice(width), slice(width, None)) if experts.is_concatenated else (slice(i, None, 2) for i in (0, 1))
         return Expert(*map(both.part, halves), affine("down_proj", index))  # type: ignore[call-arg]
 
+    unhooked = SimpleNamespace(**vars(experts) | {"act_fn": activation(experts)})
+
     def neurons(gate: Tensor, up: Tensor) -> Tensor:
-        return experts._apply_gate(torch.stack([gate, up], -2 if experts.is_concatenated else -1).flatten(-2))
+        both = torch.stack([gate, up], -2 if experts.is_concatenated else -1).flatten(-2)
+        return type(experts)._apply_gate(unhooked, both)
 
     shared = child(module, "shared_expert", "shared_experts") if shared is None else shared
     shared_gate = child(module, "shared_expert_gate")
@@ -72,7 +75,7 @@ def hooked_mixture(module: Any) -> Mixture:
     def neurons(gate: Tensor, up: Tensor) -> Tensor:
         """An expert's own code, run with its maps and hook points taken out."""
         parts: dict[str, Any] = {name: lambda x: x for name, _ in first.named_children()}
-        parts |= {"W_gate": lambda _: gate, "W_in": lambda _: up, "act_fn": getattr(first, "act_fn", None)}
+        parts |= {"W_gate": lambda _: gate, "W_in": lambda _: up, "act_fn": activation(first)}
         return type(first).forward(SimpleNamespace(**parts), gate)
 
     return Mixture(

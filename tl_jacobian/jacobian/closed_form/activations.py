@@ -66,4 +66,9 @@ class Activations:
         if latent := linear.latent:
             self.expect_output(latent.down, x)
             x = latent.norm.output(latent.norm.linearise(self.output_of(latent.down))[1])
-        self.expect("a linear map", linear.map(x), self.output_of(linear))
+        live, slack = self.output_of(linear), torch.zeros_like(x[:, 0])
+        # A gate or a router has so few outputs that all can be near zero by chance, so their usual size counts too.
+        if (output := self.seen[linear.output]).ndim < 4 and output.shape[-1] <= 8:
+            usual = linear.map.weight().to(self.dtype).norm() * x.square().mean(1).sqrt()
+            slack = value_tolerance(self.model_dtype) * usual
+        self.expect("a linear map", linear.map(x), live, slack)
