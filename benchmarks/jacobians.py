@@ -2,6 +2,8 @@
 
 import torch
 import torch.nn.functional as F
+import transformers
+from transformer_lens.model_bridge.sources import build_bridge_from_module
 
 import tl_jacobian as tj
 from benchmarks.harness import QUIET, best, compare, forward, report, seconds
@@ -75,6 +77,28 @@ def against_autograd(bench):
         report(f"layer_jacobians, {n} x 64 tokens", "jacrev on a cached one-token block (scaled)", many, cached * n)
         report("layer_jacobians, one prompt", "jacrev on a cached one-token block", single, cached)
     model.requires_grad_(True)
+
+
+def experts(bench):
+    """Two random blocks of OLMoE's shape. Autograd takes as long for each prompt, so it is timed on two and scaled."""
+    sizes = {"hidden_size": 2048, "intermediate_size": 1024, "num_experts": 64, "num_experts_per_tok": 8}
+    config = transformers.OlmoeConfig(**sizes, num_hidden_layers=2, vocab_size=1000, eos_token_id=2)
+    config._attn_implementation = config._experts_implementation = "eager"  # Autograd's fastest on a CPU.
+    torch.manual_seed(0)
+    model = build_bridge_from_module(transformers.OlmoeForCausalLM(config), "OlmoeForCausalLM", hf_config=config).eval()
+    tokens, found = torch.randint(1000, (bench.count(256), 64)), {}
+
+    def measure(prompts, method):
+        return seconds(lambda: found.update({method: tj.layer_jacobians(model, prompts, method=method, **QUIET)}))
+
+    many = measure(tokens, "closed_form")
+    few, general = measure(tokens[:2], "closed_form"), measure(tokens[:2], "autograd")
+    assert (found["closed_form"].matrices - found["autograd"].matrices).norm() < 1e-4 * found[
+        "autograd"
+    ].matrices.norm()
+    work, base = "layer_jacobians, two OLMoE-shaped blocks", 'method="autograd"'
+    report(f"{work}, {len(tokens)} x 64 tokens", f"{base} (scaled)", many, general * len(tokens) / 2)
+    report(f"{work}, 2 prompts", base, few, general)
 
 
 def whole_block_jacrev(model, tokens, layer):

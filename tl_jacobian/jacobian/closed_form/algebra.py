@@ -17,6 +17,7 @@ from einops import einsum
 from jaxtyping import Float, Int
 from torch import Tensor
 
+from tl_jacobian.core.products import times
 from tl_jacobian.jacobian.closed_form.kernels import Diagonal, Kernel, indexed, scaled, tiles
 from tl_jacobian.jacobian.operator import Vectors
 
@@ -45,13 +46,13 @@ class Path:
         return self.kernel.push(self.spread(x @ self.weight.flatten(0, 1).T)).flatten(-2)
 
     def pull(self, y: Float[Tensor, "prompt vector head*width"]) -> Vectors:
-        return self.read(self.kernel.pull(y.unflatten(-1, (self.n_heads, -1))))
+        return self.gather(self.kernel.pull(y.unflatten(-1, (self.n_heads, -1)))) @ self.weight.flatten(0, 1)
 
-    def read(self, y: Float[Tensor, "... head width"]) -> Float[Tensor, "... d_model"]:
-        """yᵀW."""
+    def gather(self, y: Float[Tensor, "... head width"]) -> Float[Tensor, "... kv_head*width"]:
+        """The transpose of `spread`."""
         if len(self.weight) < self.n_heads:
             y = y.unflatten(-2, (len(self.weight), -1)).sum(-2)
-        return y.flatten(-2) @ self.weight.flatten(0, 1)
+        return y.flatten(-2)
 
     def rows(self, *, summed: bool) -> Float[Tensor, "prompt head*width d_model"]:
         kernel = self.kernel.summed() if summed else self.kernel
@@ -214,15 +215,15 @@ def outer_sum(writes: Vectors, reads: Vectors) -> Float[Tensor, "d_model d_model
 
 def _mlp_after_attention(mlp: BranchMap, attention: BranchMap) -> Float[Tensor, "d_model d_model"]:
     """Σ_prompt M(I + A), a tile of neurons at a time."""
-    total = outer_sum(mlp.push(attention.writes), attention.reads)
-    total += outer_sum(mlp.writes, mlp.reads + attention.structured_pull(mlp.reads))
+    writes = torch.cat([mlp.push(attention.writes), mlp.writes], 1)
+    total = outer_sum(writes, torch.cat([attention.reads, mlp.reads + attention.structured_pull(mlp.reads)], 1))
     for neurons in tiles(mlp.out.shape[1], 3072):
         slopes, weights = _slopes(mlp, neurons), _weights(mlp, neurons)
-        reads = (weights @ attention.out).unflatten(-1, (attention.paths[0].n_heads, -1))
+        reads = times(weights, attention.out.T).unflatten(-1, (attention.paths[0].n_heads, -1))
         rows = (slopes.sum(-1, keepdim=True) * weights).sum(0)
         for path in attention.paths:
-            rows += path.read(path.kernel.weighted(slopes, reads))
-        total.addmm_(mlp.out[:, neurons], rows)
+            rows += times(path.gather(path.kernel.weighted(slopes, reads)), path.weight.flatten(0, 1).T)
+        total += times(mlp.out[:, neurons], rows.T)
     return total
 
 

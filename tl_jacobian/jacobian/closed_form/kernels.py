@@ -103,12 +103,12 @@ class Dense:
                     result[head, :, None].baddbmm_(reads[0, :, head, None, rows], summed)
             return result.transpose(0, 1)
         for head in range(n_heads):
-            stacked = rearrange(self.matrix[:, head], "prompt d_out d_in -> (prompt d_out) d_in")
-            for neurons in tiles(n_neurons, slab // (n_prompts * width)):
+            stacked = rearrange(self.matrix[:, head], "prompt d_out d_in -> d_in (prompt d_out)").contiguous()
+            for neurons in tiles(n_neurons, slab // (4 * n_prompts * width)):
                 mixed = slopes[0, neurons, :, None] * reads[0, neurons, head, None]
                 for term in range(1, n_terms):
                     mixed.addcmul_(slopes[term, neurons, :, None], reads[term, neurons, head, None])
-                torch.mm(mixed.flatten(1), stacked, out=result[head, neurons])
+                result[head, neurons] = times(mixed.flatten(1), stacked)
         return result.transpose(0, 1)
 
 
