@@ -110,6 +110,7 @@ def test_a_convergence_curve_and_a_top_k_derivative(placement):
     model, prompts = placement.model(), [[1, 2], [3, 4]]
     curve = tj.convergence_curve(model, prompts, start=3)
     top = tj.cumulative_jacobian(model, prompts, start=3, rank=2)
+    assert curve.to("cpu").stack.device == torch.device("cpu")
     whole = curve.stack.cumulative()
     assert error(top.spectrum.values, whole.spectrum.values[:2]) < 1e-3
     assert top.to(placement.device).output_subspace(1).overlap(whole.output_subspace(1)) > 0.99

@@ -6,6 +6,8 @@ import torch
 import tl_jacobian as tj
 from tests.support import models, reference
 from tests.support.reference import error
+from tl_jacobian.core.uncertainty import jackknife_variance
+from tl_jacobian.jacobian.groups import Groups, deal
 
 pytestmark = pytest.mark.any_host
 
@@ -26,13 +28,37 @@ def test_the_error_is_the_jackknife_of_plain_runs(model):
     assert stack.stability(3, start=1) == pytest.approx(halves[0].overlap(halves[1]))
 
 
+@pytest.fixture(scope="module")
+def samples():
+    """Thirty samples of 64 prompts, and each prompt's Jacobians of blocks 2 and 3."""
+    model, prompts = models.build("gpt2"), [models.prompts(*[4] * 64, seed=seed) for seed in range(30)]
+    everything = [prompt for sample in prompts for prompt in sample]
+    each = [tj.prompt_jacobians(model, everything, start=layer, stop=layer + 1).dense() for layer in (2, 3)]
+    return list(zip(prompts, torch.stack(each, 1).split(64)))
+
+
+def dealt(prompts, each):
+    group_of = torch.tensor(deal(list(map(tuple, prompts)), 8, seed=0))
+    means = torch.stack([each[group_of == group].mean(0) for group in range(8)])
+    return tj.JacobianStack(each.mean(0), start=2, groups=Groups(means, group_of.bincount()))
+
+
 @pytest.mark.parametrize("n_prompts", [64, 60])
-def test_the_error_matches_the_spread_over_independent_samples(model, n_prompts):
-    samples = (models.prompts(*[4] * n_prompts, seed=seed) for seed in range(30))
-    stacks = [tj.layer_jacobians(model, sample, groups=8, start=2) for sample in samples]
+def test_the_error_matches_the_spread_over_independent_samples(model, samples, n_prompts):
+    stacks = [dealt(prompts[:n_prompts], each[:n_prompts]) for prompts, each in samples]
+    measured = tj.layer_jacobians(model, samples[0][0][:n_prompts], groups=8, start=2)
+    assert measured.rank_errors().tolist() == pytest.approx(stacks[0].rank_errors().tolist())
     spread = torch.tensor([stack.cumulative_ranks()[2] for stack in stacks]).std()
     typical = torch.tensor([stack.rank_errors()[2] for stack in stacks]).square().mean().sqrt()
     assert 0.7 < typical / spread < 1.4  # The spread of 30 samples is itself good to 13%.
+
+
+def test_the_jackknife_of_a_mean_is_unbiased_for_groups_of_any_sizes():
+    sizes, draws = [1, 2, 17], models.vector(2000, 20)
+    without = torch.stack([(draws.sum(1) - part.sum(1)) / (20 - part.shape[1]) for part in draws.split(sizes, 1)], 1)
+    weighted, plain = ([jackknife_variance(row, given) for row in without.numpy()] for given in (sizes, None))
+    assert sum(weighted) / 2000 == pytest.approx(1 / 20, rel=0.1)
+    assert sum(plain) / 2000 > 2 / 20
 
 
 def test_a_planted_channel_is_stable_and_a_planted_drop_in_rank_exceeds_the_errors(model):

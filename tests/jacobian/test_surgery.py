@@ -4,7 +4,6 @@ import numpy as np
 import pytest
 import scipy.linalg
 import torch
-from matplotlib import pyplot
 
 import tl_jacobian as tj
 from tests.support import reference
@@ -122,10 +121,12 @@ def test_the_summary_says_whether_the_orders_agree():
         response = tj.schur_surgery(tj.JacobianStack(vector(3, 3, 3, seed=seed)), doses=[2], controls=())
         signs = {round(math.copysign(1, normal - response.rank)) for normal in response.normal_ranks.values()}
         if "keeps" not in response.effects.values():
+            texts = [response.summary(), repr(response)]
+            if len(signs) not in seen:
+                texts.append(response.plot().get_title())
             seen.add(len(signs))
-            for text in (response.summary(), repr(response), response.plot().get_title()):
+            for text in texts:
                 assert ("DISAGREE" in text) == (len(signs) == 2)
-            pyplot.close()
     assert seen == {1, 2}
 
 

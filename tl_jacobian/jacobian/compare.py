@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy
@@ -12,7 +12,7 @@ import torch
 
 from tl_jacobian.core import plotting
 from tl_jacobian.core.checks import seeded
-from tl_jacobian.core.devices import CPU
+from tl_jacobian.core.devices import CPU, Device
 from tl_jacobian.core.display import count
 from tl_jacobian.core.merging import merge
 from tl_jacobian.core.provenance import Provenance
@@ -146,11 +146,19 @@ class Convergence(Table, tag="Convergence"):
 
     def plot(self, ax: Axes | None = None, *, label: str = "", **style: Any) -> Axes:
         """Draw the rank against the sample size on `ax` or a new figure, under `label`, with matplotlib's `style`."""
+        from matplotlib import ticker
+
         title = "Product of mean layer Jacobians, as the sample grows"
         ax = plotting.axes(ax, "prompts in the mean", "effective rank", title, subject=self._subject())
         plotting.log_scale(ax, "x")
+        ax.xaxis.set_major_locator(ticker.LogLocator(base=2))
+        ax.xaxis.set_minor_locator(ticker.NullLocator())
         ranks = self.table.set_index("n_prompts")["effective_rank"]
         return plots.rank_curve(ax, ranks, label, None, self.stack.matrices.shape[1], style)
+
+    def to(self, device: Device) -> Convergence:
+        """A copy whose stack is on `device`, and is solved there."""
+        return replace(self, stack=self.stack.to(device))
 
     def _subject(self) -> str:
         return describe_subject(self.provenance)

@@ -21,6 +21,7 @@ from tl_jacobian.core.result import Result
 from tl_jacobian.core.spectrum import Spectrum
 from tl_jacobian.core.subspace import Subspace
 from tl_jacobian.host.sites import resid_site
+from tl_jacobian.jacobian import single
 from tl_jacobian.jacobian.request import ADDED_OPTIONS
 
 if TYPE_CHECKING:
@@ -81,6 +82,7 @@ class CumulativeJacobian(Solved, tag="CumulativeJacobian", added_options=ADDED_O
     provenance: Provenance
     kept: Float[Tensor, "d_out rank"] | None = None
     compact: Float[Tensor, "d_in d_in"] | None = None
+    _rank: float | None = None
     device: InitVar[Device | None] = None
 
     _reading: ClassVar[str] = (
@@ -90,6 +92,10 @@ class CumulativeJacobian(Solved, tag="CumulativeJacobian", added_options=ADDED_O
 
     def __post_init__(self, device: Device | None) -> None:
         self._solve_on(device, self.matrix)
+        # A repr may not start a long computation, so a wide map finds its rank now, for a small part of its own cost.
+        if self._rank is None and not (self._is_truncated or self._is_quick()):
+            with single.unrounded(self._device):
+                vars(self)["_rank"] = single.effective_rank(rescaled(self._small_matrix().clone()), try_single=True)
 
     @property
     def n_prompts(self) -> int:
@@ -99,10 +105,10 @@ class CumulativeJacobian(Solved, tag="CumulativeJacobian", added_options=ADDED_O
     @cached_property
     def spectrum(self) -> Spectrum:
         """The singular values. If only the top ones were computed, it is `truncated`."""
-        size = min(self.matrix.shape)
         if self.kept is None:
-            return Spectrum(torch.linalg.svdvals(self._small_matrix())[:size], subject=self._subject())
-        return Spectrum(self._svd[1], truncated=self.kept.shape[1] < size, subject=self._subject())
+            values = torch.linalg.svdvals(self._small_matrix())[: min(self.matrix.shape)]
+            return Spectrum(values, subject=self._subject())
+        return Spectrum(self._svd[1], truncated=self._is_truncated, subject=self._subject())
 
     def effective_rank(self) -> float:
         """How many directions survive: exp(−Σ pᵢ ln pᵢ), with pᵢ = σᵢ² / Σσ²."""
@@ -155,7 +161,12 @@ class CumulativeJacobian(Solved, tag="CumulativeJacobian", added_options=ADDED_O
                 "only whole end-to-end derivatives can be averaged. For a product of means, merge the stacks."
             )
         names = ["matrix"] if self.compact is None else ["matrix", "compact"]
-        return {name: weighted_mean([(getattr(part, name), part.n_prompts) for part in parts]) for name in names}
+        means = {name: weighted_mean([(getattr(part, name), part.n_prompts) for part in parts]) for name in names}
+        return {**means, "_rank": None}
+
+    @property
+    def _is_truncated(self) -> bool:
+        return self.kept is not None and self.kept.shape[1] < min(self.matrix.shape)
 
     def _is_quick(self) -> bool:
         rows, columns = self.matrix.shape if self.compact is None else self.compact.shape
@@ -165,13 +176,11 @@ class CumulativeJacobian(Solved, tag="CumulativeJacobian", added_options=ADDED_O
     def _answer(self) -> str:
         what = f"{describe_blocks(range(self.start, self.stop))}, {self.kind}"
         size = min(self.matrix.shape)
-        if self.kept is not None and self.kept.shape[1] < size:
+        if self.kept is not None and self._is_truncated:
             values = self.spectrum.values if self._is_quick() else None
             found = "" if values is None else f", from {values[0]:.3g} to {values[-1]:.3g}"
             return f"{what}, top {self.kept.shape[1]} only of {size:,} singular values{found}"
-        if not self._is_quick():
-            return f"{what}, {size:,} dimensions; call effective_rank() for its rank"
-        return f"{what}, effective rank {self.effective_rank():.1f} of {size:,}"
+        return f"{what}, effective rank {self.effective_rank() if self._rank is None else self._rank:.1f} of {size:,}"
 
     def _preview(self) -> pd.DataFrame | None:
         return self.to_frame() if self._is_quick() else None

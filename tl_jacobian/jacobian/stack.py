@@ -75,7 +75,9 @@ class JacobianStack(Solved, tag="JacobianStack", added_options=ADDED_OPTIONS):
 
     def __post_init__(self, device: Device | None) -> None:
         matrices = self.matrices
-        if not (isinstance(matrices, Tensor) and matrices.is_complex()):
+        if isinstance(matrices, Tensor) and matrices.is_complex():
+            matrices = torch.view_as_complex(real_tensor("matrices", torch.view_as_real(matrices.resolve_conj())))
+        else:
             matrices = real_tensor("matrices", matrices)
         if matrices.ndim != 3 or matrices.shape[1] != matrices.shape[2] or not matrices.numel():
             raise ValueError(f"matrices must be [layer, d, d], but has shape {tuple(matrices.shape)}.")
