@@ -41,7 +41,7 @@ demo.show(figure, "two_matrices")
 # ## GPT-2, trained against untrained, and full against isolated
 #
 # In full context the token attends to its real prefix. The paper's recipe isolates it: each block gets the
-# real stream as a lone token.
+# real stream as a lone token. The groups of prompts give each rank its error band.
 
 # %%
 model = tj.load_model("gpt2")
@@ -49,14 +49,13 @@ prompts = demo.passages[: demo.size(256, 8)]
 options = {"max_tokens": 32, "start": demo.size(0, 9)}
 subjects = {"trained": model, "untrained": tj.untrained_twin(model)}
 stacks = {
-    f"{name}, {context}": tj.layer_jacobians(subject, prompts, context=context, **options)
+    f"{name}, {context}": tj.layer_jacobians(subject, prompts, context=context, groups=demo.size(8, None), **options)
     for name, subject in subjects.items()
     for context in ("full", "isolated")
 }
-for label, stack in stacks.items():
-    print(f"{label:>20}: the product of means has effective rank {stack.cumulative().effective_rank():.1f}")
-
 comparison = tj.compare_stacks(stacks)
+for label, stack in stacks.items():
+    print(f"{label:>20}: {stack}")
 demo.show(comparison.plot(), "ranks")
 demo.show(comparison.plot_profile(), "profiles")
 demo.show(stacks["trained, full"].plot_spectra(), "spectra")

@@ -40,6 +40,7 @@ def test_power_law_recovers_a_planted_exponent_over_its_stated_range():
     values[50:] /= 10
     law = Spectrum(values).power_law()
     assert (law.exponent, law.scale, law.first, law.last) == pytest.approx((0.6, 3, 5, 50))
+    assert "exponent 0.60 and scale 3 over ranks 5 to 50" in repr(law)
     assert Spectrum(values).power_law(1, 200).exponent > 1
 
 

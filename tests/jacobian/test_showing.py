@@ -64,7 +64,10 @@ def test_a_large_stack_names_the_call_until_it_has_been_made():
 
 @pytest.mark.usefixtures("nothing_is_quick")
 def test_a_large_product_states_its_rank_without_solving_also_when_merged_or_reopened(tmp_path, monkeypatch):
-    matrices, origin = vector(2, 8, 8) * torch.tensor([0.5, 1.0])[:, None, None] ** torch.arange(8), grouped().provenance
+    matrices, origin = (
+        vector(2, 8, 8) * torch.tensor([0.5, 1.0])[:, None, None] ** torch.arange(8),
+        grouped().provenance,
+    )
     parts = [tj.CumulativeJacobian(matrix, END_TO_END, 0, 1, 1, origin) for matrix in matrices]
     merged = tj.merge(parts)
     merged.save(tmp_path / "merged")

@@ -15,14 +15,15 @@ from torch import Tensor
 from tl_jacobian.core import plotting
 from tl_jacobian.core.checks import check_between, check_int, real_tensor
 from tl_jacobian.core.devices import CPU, precise_device, widened
+from tl_jacobian.core.display import Shown
 from tl_jacobian.core.result import Result
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
 
-@dataclass(frozen=True)
-class PowerLaw:
+@dataclass(frozen=True, repr=False)
+class PowerLaw(Shown):
     """σᵢ ≈ `scale` · i^(−`exponent`), fitted on log-log axes over ranks `first` to `last` inclusive.
 
     `r2` says how straight the line is, and not how well the sample settles the exponent. For a logit matrix,
@@ -34,6 +35,15 @@ class PowerLaw:
     first: int
     last: int
     r2: float
+
+    _reading: ClassVar[str] = (
+        "The larger the exponent, the faster the singular values fall. R² says how straight the line is, and not how "
+        "well the sample settles the exponent."
+    )
+
+    def _answer(self) -> str:
+        ranks = f"ranks {self.first} to {self.last}"
+        return f"exponent {self.exponent:.2f} and scale {self.scale:.3g} over {ranks}, R² {self.r2:.3f}"
 
 
 @dataclass(frozen=True, eq=False, repr=False)

@@ -17,9 +17,10 @@ def margin(error: float, replicates: int) -> float:
 def jackknife_variance(estimates: Sequence[float], sizes: Sequence[int] | None = None) -> float:
     """The variance of a statistic, given its value with each group left out in turn, and any unequal group `sizes`."""
     counts = np.ones(len(estimates)) if sizes is None else np.asarray(sizes)
-    # Leaving out m of n items moves a mean by a variance of m / (n − m) times the mean's own.
-    weights = counts.sum() / counts - 1
-    return float(np.mean(weights * (np.asarray(estimates) - np.average(estimates, weights=weights)) ** 2))
+    others = counts.sum() - counts
+    # For a mean, this is the whole sample's value. Leaving out m of n items moves it by m / (n − m) times its variance.
+    centre = np.average(estimates, weights=others)
+    return float(np.mean(others / counts * (np.asarray(estimates) - centre) ** 2))
 
 
 def p_value(measured: float, null: Sequence[float], tolerance: float) -> float:

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import InitVar, dataclass, replace
+from dataclasses import InitVar, dataclass
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, ClassVar, TypeVar
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import pandas as pd
 import torch
@@ -14,10 +14,10 @@ from torch import Tensor
 
 from tl_jacobian.core import plotting
 from tl_jacobian.core.checks import check_int
-from tl_jacobian.core.devices import Device, converted, precise_device
+from tl_jacobian.core.devices import Device, converted
 from tl_jacobian.core.display import QUICK_FLOPS
 from tl_jacobian.core.provenance import Provenance
-from tl_jacobian.core.result import Result
+from tl_jacobian.core.result import Solved
 from tl_jacobian.core.spectrum import Spectrum
 from tl_jacobian.core.subspace import Subspace
 from tl_jacobian.host.sites import resid_site
@@ -30,34 +30,6 @@ if TYPE_CHECKING:
 END_TO_END = "mean end-to-end derivative"
 PRODUCT = "product of mean layer Jacobians"
 UNCHAINED_PRODUCT = f"{PRODUCT} (not a derivative: something, such as shared keys, goes around the token's stream)"
-
-Same = TypeVar("Same", bound="Solved")
-
-
-class Solved(Result):
-    """A result that rests in one place, usually the CPU, and sends a matrix at a time to `device` to be solved.
-
-    A subclass declares `device` as an InitVar, which `dataclasses.replace` keeps and a file leaves out.
-    """
-
-    provenance: Provenance
-
-    def to(self: Same, device: Device) -> Same:
-        """A copy with its tensors on `device`, such as "cuda" or "cpu", where its spectra are then computed too.
-
-        MPS has no float64 and no eigensolvers, so for it that work, and any float64 tensor, stays on the CPU.
-        """
-        return replace(super().to(device), device=device)  # type: ignore[type-var]
-
-    def _solve_on(self, device: Device | None, home: Tensor) -> None:
-        vars(self)["device"] = precise_device(home.device if device is None else device)
-
-    @property
-    def _device(self) -> torch.device:
-        return vars(self)["device"]
-
-    def _subject(self) -> str:
-        return describe_subject(self.provenance)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -172,6 +144,9 @@ class CumulativeJacobian(Solved, tag="CumulativeJacobian", added_options=ADDED_O
         rows, columns = self.matrix.shape if self.compact is None else self.compact.shape
         rank = min(rows, columns) if self.kept is None else self.kept.shape[1]
         return "spectrum" in vars(self) or 4 * rows * columns * rank <= QUICK_FLOPS
+
+    def _subject(self) -> str:
+        return describe_subject(self.provenance)
 
     def _answer(self) -> str:
         what = f"{describe_blocks(range(self.start, self.stop))}, {self.kind}"

@@ -17,6 +17,7 @@ from tl_jacobian.core.devices import Device, precise_device, widened
 from tl_jacobian.core.display import QUICK_FLOPS
 from tl_jacobian.core.limits import free_memory
 from tl_jacobian.core.provenance import Provenance
+from tl_jacobian.core.result import Solved
 from tl_jacobian.core.runs import progress_bar
 from tl_jacobian.core.spectrum import Spectrum
 from tl_jacobian.core.threads import in_rounds, round_size
@@ -26,9 +27,9 @@ from tl_jacobian.jacobian.cumulative import (
     PRODUCT,
     UNCHAINED_PRODUCT,
     CumulativeJacobian,
-    Solved,
     check_not_carried,
     describe_blocks,
+    describe_subject,
     rescaled,
     weighted_mean,
 )
@@ -326,6 +327,9 @@ class JacobianStack(Solved, tag="JacobianStack", added_options=ADDED_OPTIONS):
         if self.groups is None or not ("_rank_errors" in vars(self) or flops * (1 + len(self.groups)) <= QUICK_FLOPS):
             return [self.cumulative_ranks()]
         return [self.cumulative_ranks(), self.rank_errors()]
+
+    def _subject(self) -> str:
+        return describe_subject(self.provenance)
 
     def _answer(self) -> str:
         blocks, known = describe_blocks(self.layers), self._known()
