@@ -54,7 +54,7 @@ class CumulativeJacobian(Solved, tag="CumulativeJacobian", added_options=ADDED_O
     provenance: Provenance
     kept: Float[Tensor, "d_out rank"] | None = None
     compact: Float[Tensor, "d_in d_in"] | None = None
-    _rank: float | None = None
+    _rank: Any = None  # For the repr alone: a wide map's effective rank, which is saved with it.
     device: InitVar[Device | None] = None
 
     _reading: ClassVar[str] = (

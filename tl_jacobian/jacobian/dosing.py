@@ -114,7 +114,7 @@ class Dosing:
 
         is_single = dtype == torch.complex64
         good = [key for key in keys if not is_single or self._agree(products[key], images[key])]
-        self.bar.total += (len(keys) - len(good)) * len(self.matrices)
+        self.bar.total = (self.bar.total or 0) + (len(keys) - len(good)) * len(self.matrices)
         rank_of = partial(single.effective_rank, try_single=is_single)
         ranks = {}
         for key, rank in zip(good, in_rounds(rank_of, map(products.pop, good), n_layers)):

@@ -40,8 +40,9 @@ if TYPE_CHECKING:
     from matplotlib.axes import Axes
     from matplotlib.figure import Figure
 
+    from tl_jacobian.jacobian.lens.api import JacobianLens
+
 Found = TypeVar("Found")
-HostLens = Any  # TransformerLens's JacobianLens, which older hosts lack.
 SOLVING = 80  # The most working memory that a solver takes, in bytes for each entry of its matrix.
 
 
@@ -193,7 +194,7 @@ class JacobianStack(Solved, tag="JacobianStack", added_options=ADDED_OPTIONS):
             self, matrices=matrices, groups=None, provenance=self.provenance.with_options(surgery=operations)
         )
 
-    def to_jacobian_lens(self) -> HostLens:
+    def to_jacobian_lens(self) -> JacobianLens:
         """The host's `JacobianLens`, for its token readout and steering, with these matrices in place of its fit.
 
         Its layer ℓ starts at the output of block ℓ, so it gets the product from block ℓ + 1 to the end.
