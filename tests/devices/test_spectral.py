@@ -19,7 +19,8 @@ SURGERY = {"doses": [0, 1], "draws": 1, "orders": ["descending"], "progress": Fa
 
 
 def measures(stack):
-    product = stack.cumulative()
+    """The random control is run but left out: a real device picks other phases for the Schur basis."""
+    product, surgery = stack.cumulative(), tj.schur_surgery(stack, **SURGERY).table
     return {
         "profile": stack.profile(progress=False).to_numpy(),
         "eigenvalues": dataclasses.replace(stack).eigenvalues.abs().sort().values,
@@ -28,7 +29,7 @@ def measures(stack):
         "truncated": stack.cumulative(truncate=2).matrix,
         "channel": [product.input_subspace(2).overlap(product.output_subspace(2))],
         "operated": torch.view_as_real(stack.operated(0.5).matrices),
-        "surgery": tj.schur_surgery(stack, **SURGERY).table["effective_rank"].to_numpy(),
+        "surgery": surgery["effective_rank"][surgery["variant"] != "random"].to_numpy(),
     }
 
 
