@@ -14,6 +14,7 @@ demo = Demo(
     "factored_world",
     {
         "--chain": {"action": "store_true", "help": "let each factor depend on the one before"},
+        "--optimizer": {"choices": ["adam", "muon"], "default": "adam", "help": "muon is faster; the paper uses adam"},
         "--noise": {"type": float, "nargs": "+", "default": [0.3], "help": "the levels for the noise experiment"},
     },
 )
@@ -27,10 +28,9 @@ print(f"Factored beliefs need {world.factored_dims} dimensions, and joint ones {
 # The dimension collapses before the model is factored, so read it together with R² and the overlap.
 
 # %%
-steps = demo.size(1000, 200)
 model = tj.toy_transformer(world)
-history = tj.train_on_world(model, world, steps=steps)
-print(history.to_frame().dropna().round(3).to_string(index=False))
+history = tj.train_on_world(model, world, optimizer=demo.options.optimizer, steps=demo.size(None, 60))
+print(history, history.to_frame().dropna().round(3).to_string(index=False), sep="\n")
 demo.show(history.plot_probes(), "training")
 tj.save_toy(model, demo.out / "toy.safetensors")
 
@@ -41,7 +41,7 @@ tj.save_toy(model, demo.out / "toy.safetensors")
 # The current token alone explains much of a belief, so read `r2` against `token_r2`.
 
 # %%
-report = tj.probe_factors(model, world, frozen=demo.size(10, 2))
+report = tj.probe_factors(model, world, n=demo.size(4096, 512), frozen=demo.size(10, 1))
 print(report, report.to_frame().round(3).to_string(index=False), sep="\n")
 demo.show(report.plot_beliefs(), "beliefs")
 demo.show(report.plot(), "variance")
@@ -57,16 +57,18 @@ demo.show(report.plot_overlap(), "overlap")
 # %%
 small = worlds.independent([worlds.mess3(0.1, 0.7)] * 4)
 probe_at = [25 * 2**n for n in range(demo.size(8, 3))]
+panels = None
 for epsilon in [0, *demo.options.noise]:
     noisy = worlds.noisy(small, epsilon)
     student = tj.toy_transformer(noisy, n_layers=2, d_model=48)
     run = tj.train_on_world(student, noisy, steps=probe_at[-1], learning_rate=3e-3, probe_at=probe_at)
     table = run.to_frame().dropna()[["step", "kl", "dims", "dims_99", "r2", "token_r2"]]
-    print(f"Noise {epsilon:g}: {run}", table.round(4).to_string(index=False), sep="\n")
-    figure = run.plot_probes()
-    for ax in figure.axes:
-        ax.set(xscale="log", xlim=(20, 1.2 * probe_at[-1]))
-    demo.show(figure.suptitle(f"Four Mess3 factors, channel noise {epsilon:g}"), f"noise_{epsilon:g}")
+    print(run, table.round(4).to_string(index=False), sep="\n")
+    panels = run.plot_probes(panels, label=f"noise {epsilon:g}").axes
+for ax in panels:
+    ax.set(xscale="log", xlim=(20, 1.2 * probe_at[-1]))
+    ax.xaxis.set(major_formatter="{x:,g}", minor_formatter="")
+demo.show(panels[0], "noise")
 
 # %% [markdown]
 # ## The same question of GPT-2
@@ -82,5 +84,5 @@ slots = {
 gpt2, template = tj.load_model("gpt2"), "The {colour} {animal} lives in {city}."
 for name, subject in (("trained", gpt2), ("untrained", tj.untrained_twin(gpt2))):
     factors = tj.factor_subspaces(subject, template, slots, at="blocks.8.hook_resid_post", frozen=demo.size(64, 4))
-    print(f"{name}: {factors}")
-    demo.show(factors.plot().figure.suptitle(f"GPT-2, {name}"), f"gpt2_overlap_{name}")
+    print(factors)
+    demo.show(factors.plot(), f"gpt2_overlap_{name}")
