@@ -14,7 +14,7 @@ demo = Demo(
     "factored_world",
     {
         "--chain": {"action": "store_true", "help": "let each factor depend on the one before"},
-        "--optimizer": {"choices": ["adam", "muon"], "default": "adam", "help": "muon is faster; the paper uses adam"},
+        "--optimizer": {"choices": ["adam", "muon"], "help": "by default the paper's adam, or with --quick muon"},
         "--noise": {"type": float, "nargs": "+", "default": [0.3], "help": "the levels for the noise experiment"},
     },
 )
@@ -29,7 +29,8 @@ print(f"Factored beliefs need {world.factored_dims} dimensions, and joint ones {
 
 # %%
 model = tj.toy_transformer(world)
-history = tj.train_on_world(model, world, optimizer=demo.options.optimizer, steps=demo.size(None, 60))
+optimizer = demo.options.optimizer or demo.size("adam", "muon")
+history = tj.train_on_world(model, world, optimizer=optimizer, steps=demo.size(None, 100))
 print(history, history.to_frame().dropna().round(3).to_string(index=False), sep="\n")
 demo.show(history.plot_probes(), "training")
 tj.save_toy(model, demo.out / "toy.safetensors")
@@ -67,7 +68,8 @@ for epsilon in [0, *demo.options.noise]:
     panels = run.plot_probes(panels, label=f"noise {epsilon:g}").axes
 for ax in panels:
     ax.set(xscale="log", xlim=(20, 1.2 * probe_at[-1]))
-    ax.xaxis.set(major_formatter="{x:,g}", minor_formatter="")
+    ax.set_xticks(probe_at[::2], probe_at[::2])
+    ax.set_xticks([], minor=True)
 demo.show(panels[0], "noise")
 
 # %% [markdown]

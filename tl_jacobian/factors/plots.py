@@ -107,7 +107,7 @@ def probe_accuracy(
     ax.plot(
         [place - 0.3, place + 0.3], [control] * 2, label="" if place else "shuffled labels", **plotting.REFERENCE_LINE
     )
-    ax.set_xticks(range(place + 1), names, **({"rotation": 30, "ha": "right"} if place > 1 else {}))
+    ax.set_xticks(range(place + 1), names, rotation=30 if place > 1 else 0, ha="right" if place > 1 else "center")
     ax.set(xlim=(-0.5, place + 0.5), ylim=(0, 1.05))
     plotting.legend(ax)
     return ax

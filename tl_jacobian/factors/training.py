@@ -194,11 +194,11 @@ def train_on_world(
                 _descend(loss, parameters, optimisers, learning_rate * share)
                 bar.update()
 
-    settings = {"steps": steps, "targets": targets, "batch_size": batch_size, "learning_rate": learning_rate}
-    settings |= {"optimizer": optimizer}
+    recipe = {"optimizer": optimizer, "steps": steps, "batch_size": batch_size, "learning_rate": learning_rate}
+    settings = {**world_options(world), **recipe, "targets": targets, "length": length, "decay": decay, "seed": seed}
     return TrainingHistory(
         pd.DataFrame(rows, columns=["step", "loss", "kl", *PROBED]),
-        host.provenance(steps * batch_size, **world_options(world), length=length, decay=decay, seed=seed, **settings),
+        host.provenance(steps * batch_size, **settings),
         gap,
     )
 
