@@ -8,6 +8,7 @@ import torch
 import tl_jacobian as tj
 from tests.support import models
 from tests.support.fake_devices import FakeDevices
+from tests.support.logits import shared_model
 from tests.support.reference import error
 
 HISTORIES, FUTURES = models.prompts(3, 3), [[], [7, 2]]
@@ -20,27 +21,35 @@ def analyse(model, device):
     generator = tj.fit_linear_generator(model, [5, 6], histories, FUTURES)
     return {
         "matrix": tj.logit_matrix(model, histories, FUTURES, columns=ids, at=SITES)[SITES[0]],
-        "whole": tj.logit_matrix(model, histories[:1], [[7]], columns="all"),
         "generator": generator,
         "trace": generator.trace(model, 2),
     }
 
 
 @functools.cache
-def on_cpu(family):
+def on_cpu():
     with torch.device("cpu"):
-        return analyse(models.build(family, torch.float32), "cpu")
+        return analyse(shared_model("llama", torch.float32), "cpu")
 
 
 def test_a_transformer_gives_the_cpus_numbers(placement):
-    # Gemma's softcap is on the layouts that restrict float64 or spread the model, as its head has a path of its own.
-    for family in ["llama", "gemma2"] if placement.layout in ("mps", "split") else ["llama"]:
-        expected, found = on_cpu(family), analyse(placement.model(family), placement.device)
-        assert error(found["matrix"].values, expected["matrix"].values) < 1e-4
-        assert error(found["whole"].spectrum.values, expected["whole"].spectrum.values) < 1e-4
-        assert error(found["generator"].coefficients, expected["generator"].coefficients) < 1e-3
-        assert found["trace"].tokens.tolist() == expected["trace"].tokens.tolist()
-        assert found["trace"].table["kl"].tolist() == pytest.approx(expected["trace"].table["kl"].tolist(), abs=1e-4)
+    expected, found = on_cpu(), analyse(placement.model(), placement.device)
+    assert error(found["matrix"].values, expected["matrix"].values) < 1e-4
+    assert error(found["matrix"].spectrum.values, expected["matrix"].spectrum.values) < 1e-4
+    assert found["matrix"].device.type == ("cpu" if placement.layout == "mps" else "cuda")
+    assert error(found["generator"].coefficients, expected["generator"].coefficients) < 1e-3
+    assert found["trace"].tokens.tolist() == expected["trace"].tokens.tolist()
+    assert found["trace"].table["kl"].tolist() == pytest.approx(expected["trace"].table["kl"].tolist(), abs=1e-4)
+    assert found["matrix"].provenance.route == expected["matrix"].provenance.route
+
+
+def test_a_softcapped_models_whole_vocabulary_gives_the_cpus_spectrum(placement):
+    def spectrum(model):
+        return tj.logit_matrix(model, HISTORIES, [[7]], columns="all").spectrum.values
+
+    with torch.device("cpu"):
+        expected = spectrum(shared_model("gemma2", torch.float32))
+    assert error(spectrum(placement.model("gemma2")), expected) < 1e-4
 
 
 def black_box(vocabulary=20):
@@ -69,11 +78,12 @@ def test_a_black_box_and_every_result_method_are_clean(placement):
     assert tj.logit_matrix(tj.LowRankToy(), [[1]], [[2]]).values.shape == (1, 1, 29)
 
 
-@pytest.mark.parametrize("device", ["cuda:1", "mps"])
-def test_no_step_copies_a_row_of_the_vocabulary_to_the_cpu(device):
+@pytest.mark.any_host
+def test_no_step_copies_a_row_of_the_vocabulary_to_the_cpu(monkeypatch):
+    monkeypatch.setattr("tl_jacobian.host.model.weights_checksum", lambda host: "")  # It copies weights, once.
     size = 5000
     model = models.build("gpt2", torch.float32, **{"vocab_size" if models.BRIDGE else "d_vocab": size})
-    generator = tj.fit_linear_generator(model, [5, 6], HISTORIES, FUTURES)
+    generator = tj.fit_linear_generator(model, [5, 6], HISTORIES, [[]])
     calls = {
         "sample": lambda: tj.sample_from_model(model, 2, 2),
         "trace": lambda: generator.trace(model, 2),
@@ -82,7 +92,7 @@ def test_no_step_copies_a_row_of_the_vocabulary_to_the_cpu(device):
     }
     copied = {}
     with FakeDevices() as devices:
-        model.to(device, print_details=False)
+        model.to("mps", print_details=False)  # Here float64 work would leave the device too.
         for name, call in calls.items():
             devices.copied_to_cpu = 0
             call()

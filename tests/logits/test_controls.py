@@ -7,7 +7,8 @@ import pytest
 import torch
 
 import tl_jacobian as tj
-from tests.support import models, reference
+from tests.support import models
+from tests.support.logits import plain_logits, shared_model
 from tests.support.models import vector
 from tests.support.reference import error
 from tl_jacobian.logits.exponent import Exponent
@@ -69,8 +70,8 @@ def test_unrelated_histories_overlap_at_chance_and_shared_ones_beyond_it(centre)
 
 @pytest.mark.parametrize("name", ["gpt2", "gemma2"])
 def test_centring_removes_the_mean_row_of_the_whole_vocabulary(name):
-    model, histories, futures = models.build(name), models.prompts(3, 4, 5, 4, 2), [[], [1, 2]]
-    rows = reference.logit_matrix(model, histories, futures).flatten(1)
+    model, histories, futures = shared_model(name), models.prompts(3, 4, 5, 4, 2), [[], [1, 2]]
+    rows = plain_logits(model, histories, futures).flatten(1)
     matrix = tj.logit_matrix(model, histories, futures, columns="all")
     assert error(matrix.centred().spectrum.values, torch.linalg.svdvals(rows - rows.mean(0))[:4]) < 1e-5
     assert matrix.spectrum.mean_share == pytest.approx(float(5 * rows.mean(0).square().sum() / rows.square().sum()))
@@ -130,10 +131,10 @@ def test_an_exponent_that_the_sample_cannot_support_is_refused():
 @pytest.mark.parametrize("name", ["gpt2", "gemma2", "black box"])
 @pytest.mark.parametrize("options", [{}, {"columns": 3}])
 def test_the_one_step_baseline_is_least_squares_on_the_whole_vocabulary(name, options):
-    model = models.build("gpt2" if name == "black box" else name)
+    model = shared_model("gpt2" if name == "black box" else name)
     *references, target = rows = models.prompts(3, 6, 4, 6, 2, 5, 4)
     subject = (lambda tokens: model(tokens)) if name == "black box" else model
-    logits = reference.logit_matrix(model, rows, [[], [7], [8], [8, 9]])
+    logits = plain_logits(model, rows, [[], [7], [8], [8, 9]])
     generator = tj.fit_linear_generator(subject, target, references, [[7], [8, 9]], **options)
     assert error(generator.one_step_coefficients, torch.linalg.lstsq(logits[:-1, 0].T, logits[-1, 0]).solution) < 1e-4
     if not options:

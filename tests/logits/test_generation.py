@@ -5,7 +5,8 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 import tl_jacobian as tj
-from tests.support import models, reference
+from tests.support import models
+from tests.support.logits import plain_logits, shared_model
 from tests.support.reference import error
 from tl_jacobian.logits.continuation import draw
 from tl_jacobian.logits.fitting import RIDGES
@@ -19,6 +20,7 @@ def toy_sample(toy, n, seed=0):
 
 
 @pytest.mark.parametrize("n", [20, 40])
+@pytest.mark.any_host
 def test_the_toy_has_rank_four_at_any_sample_size(n):
     exact, bent = (tj.logit_matrix(toy, *toy_sample(toy, n)) for toy in (tj.LowRankToy(), tj.LowRankToy(epsilon=0.05)))
     values = exact.spectrum.values
@@ -29,6 +31,7 @@ def test_the_toy_has_rank_four_at_any_sample_size(n):
 
 
 @pytest.mark.parametrize("seed", range(3))
+@pytest.mark.any_host
 def test_the_toys_extended_fit_is_exact_while_its_one_step_fit_drifts(seed):
     toy = tj.LowRankToy(seed=seed)
     (target, *histories), futures = toy_sample(toy, 12, seed)
@@ -40,10 +43,10 @@ def test_the_toys_extended_fit_is_exact_while_its_one_step_fit_drifts(seed):
 
 
 def test_next_logits_are_the_combination_and_greedy_generation_follows_them(family):
-    model = models.build(family)
+    model = shared_model(family)
     generator = tj.fit_linear_generator(model, TARGET, REFERENCES, FUTURES)
     tokens = generator.generate(model, 6, temperature=0).tolist()
-    logits = reference.logit_matrix(model, REFERENCES, [tokens[:n] for n in range(6)])
+    logits = plain_logits(model, REFERENCES, [tokens[:n] for n in range(6)])
     expected = torch.einsum("r,rsv->sv", generator.coefficients, logits)
     assert tokens == expected.argmax(-1).tolist()
     assert error(generator.next_logits(model, tokens[:3]), expected[3]) < 1e-5
@@ -52,14 +55,14 @@ def test_next_logits_are_the_combination_and_greedy_generation_follows_them(fami
 @pytest.mark.parametrize("name", ["gpt2", "gemma2", "toy"])
 @pytest.mark.parametrize("position", [3, -1])
 def test_compare_measures_each_step_against_plain_passes_under_steering(name, position):
-    model = models.build(name)
+    model = shared_model(name)
     with model.hooks(fwd_hooks=tj.steer(models.vector(), at="blocks.1.hook_resid_pre", positions=position)):
         generator = tj.fit_linear_generator(model, TARGET, REFERENCES, FUTURES)
         trace = generator.trace(model, 5, seed=3)
         assert torch.equal(trace.tokens, generator.generate(model, 5, seed=3))
         steps = [trace.tokens[:n].tolist() for n in range(5)]
-        logits = reference.logit_matrix(model, [TARGET, *REFERENCES], steps)
-        short = reference.logit_matrix(model, [(TARGET + step)[-5:] for step in steps], [[]])[:, 0]
+        logits = plain_logits(model, [TARGET, *REFERENCES], steps)
+        short = plain_logits(model, [(TARGET + step)[-5:] for step in steps], [[]])[:, 0]
     truth = logits[0].softmax(-1)
     fits = [torch.einsum("r,rsv->sv", c, logits[1:]) for c in (generator.coefficients, generator.one_step_coefficients)]
     for suffix, guess in zip(("", "_one_step", "_short_context"), (*fits, short)):
@@ -86,6 +89,7 @@ def test_generate_never_feeds_the_model_the_target_and_runs_one_token_a_step(mod
         assert TARGET in seen
 
 
+@pytest.mark.any_host
 def test_coefficients_are_least_squares_and_many_targets_equal_one_at_a_time(model):
     targets = [TARGET, [5, 6]]
     matrix = tj.logit_matrix(model, REFERENCES + targets, FUTURES, prefixes=True).values.flatten(1)
@@ -98,8 +102,9 @@ def test_coefficients_are_least_squares_and_many_targets_equal_one_at_a_time(mod
 
 
 @pytest.mark.parametrize("ridge", [None, 0])
+@pytest.mark.any_host
 def test_duplicate_references_share_their_coefficient(ridge):
-    model = models.build("gpt2", torch.float32)
+    model = shared_model("gpt2", torch.float32)
     generator = tj.fit_linear_generator(model, TARGET, REFERENCES * 2, FUTURES, ridge=ridge)
     assert generator.coefficients.abs().max() < 2
     assert error(generator.coefficients[:6], generator.coefficients[6:]) < 1e-3
@@ -110,6 +115,7 @@ def test_generating_past_the_context_is_refused(model):
         tj.fit_linear_generator(model, TARGET, REFERENCES, FUTURES).generate(model, 28)
 
 
+@pytest.mark.any_host
 def test_model_samples_are_seeded_and_follow_the_model():
     toy = tj.LowRankToy(vocab_size=4)
     samples = tj.sample_from_model(toy, 20_000, 2)
@@ -119,6 +125,7 @@ def test_model_samples_are_seeded_and_follow_the_model():
         assert count / 20_000 == pytest.approx(float(probs[0, a] * probs[1, b]), abs=0.015)
 
 
+@pytest.mark.any_host
 def test_nonsense_keeps_the_tokens_and_the_lengths(model):
     shuffled = tj.sample_nonsense(model, REFERENCES)
     assert shuffled != REFERENCES
@@ -142,7 +149,7 @@ def test_a_draw_inverts_the_cumulative_distribution(vocabulary):
 def test_the_held_out_error_is_that_of_a_plain_cross_validation_in_either_precision():
     toy = tj.LowRankToy(epsilon=0.5)
     (target, *references), futures = toy_sample(toy, 12)[0], [[], [1], [2], [3], [4]]
-    rows = reference.logit_matrix(toy, [target, *references], futures)
+    rows = plain_logits(toy, [target, *references], futures)
 
     def fit(rows, ridge):
         known = rows[1:].flatten(1)

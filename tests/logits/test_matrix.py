@@ -3,7 +3,8 @@ import pytest
 import torch
 
 import tl_jacobian as tj
-from tests.support import models, reference
+from tests.support import models
+from tests.support.logits import plain_logits, shared_model
 from tests.support.reference import error
 from tl_jacobian.logits.packing import pack
 
@@ -14,12 +15,12 @@ V = models.vector()
 
 
 def expected_values(model, matrix, histories=HISTORIES):
-    whole = reference.logit_matrix(model, histories, matrix.futures)
+    whole = plain_logits(model, histories, matrix.futures)
     return whole.gather(-1, matrix.token_ids.expand(len(histories), -1, -1))
 
 
 def test_entries_match_a_plain_pass_for_each_pair(family):
-    model = models.build(family)
+    model = shared_model(family)
     matrix = tj.logit_matrix(model, HISTORIES, FUTURES, columns=6, prefixes=True)
     assert matrix.futures[:8] == tuple(map(tuple, FUTURES))
     assert set(matrix.futures) == {tuple(future[:n]) for future in FUTURES for n in range(6)}
@@ -30,9 +31,9 @@ def test_entries_match_a_plain_pass_for_each_pair(family):
 
 
 def test_whole_vocabulary_spectrum_matches_the_built_matrix(family):
-    model = models.build(family)
+    model = shared_model(family)
     matrix = tj.logit_matrix(model, HISTORIES, FUTURES, columns="all")
-    left, values, _ = torch.linalg.svd(reference.logit_matrix(model, HISTORIES, FUTURES).flatten(1))
+    left, values, _ = torch.linalg.svd(plain_logits(model, HISTORIES, FUTURES).flatten(1))
     assert matrix.values is None
     assert error(matrix.spectrum.values, values) < 1e-6
     assert error(matrix.history_subspace(2).project(left.T[:2]), left.T[:2]) < 1e-5
@@ -40,7 +41,7 @@ def test_whole_vocabulary_spectrum_matches_the_built_matrix(family):
 
 @pytest.mark.parametrize("name", ["gpt2", "gemma2", "toy"])
 def test_a_small_memory_budget_changes_nothing(name):
-    model = models.build(name)
+    model = shared_model(name)
     for memory in (1e-6, 5e-5):
         matrix = tj.logit_matrix(model, HISTORIES, FUTURES, columns=6, memory=memory)
         assert error(matrix.values, expected_values(model, matrix)) < 1e-6
@@ -48,9 +49,9 @@ def test_a_small_memory_budget_changes_nothing(name):
 
 def test_each_column_rule_picks_what_it_says(model):
     bos = 1 if models.BRIDGE else 0
-    alone = reference.logit_matrix(model, [[bos]], FUTURES)[0]
+    alone = plain_logits(model, [[bos]], FUTURES)[0]
     assert torch.equal(tj.logit_matrix(model, HISTORIES, FUTURES, columns=4).token_ids, alone.topk(4).indices)
-    peaks = reference.logit_matrix(model, HISTORIES, FUTURES).amax(0)
+    peaks = plain_logits(model, HISTORIES, FUTURES).amax(0)
     largest = tj.logit_matrix(model, HISTORIES, FUTURES, columns=4, choose="largest")
     assert torch.equal(largest.token_ids, peaks.topk(4).indices)
     given = tj.logit_matrix(model, HISTORIES, FUTURES, columns=torch.tensor([9, 3]))
@@ -61,7 +62,7 @@ def test_each_column_rule_picks_what_it_says(model):
 
 @pytest.mark.parametrize("name", ["gpt2", "gemma2"])
 def test_sites_are_read_through_the_final_norm_and_unembedding(name):
-    model = models.build(name)
+    model = shared_model(name)
     sites = ["blocks.0.hook_resid_pre", "blocks.1.hook_resid_post", "blocks.3.hook_resid_post"]
     together = tj.logit_matrix(model, HISTORIES, FUTURES, columns=5, at=sites)
     for site in sites:
@@ -87,7 +88,7 @@ def test_sites_are_read_through_the_final_norm_and_unembedding(name):
     ],
 )
 def test_hooks_are_honoured(name, hooks, shares):
-    model = models.build(name)
+    model = shared_model(name)
     with model.hooks(fwd_hooks=hooks):
         matrix = tj.logit_matrix(model, HISTORIES, FUTURES, columns=6)
         assert error(matrix.values, expected_values(model, matrix)) < 1e-6
@@ -103,6 +104,7 @@ def test_a_hook_on_the_unembedding_is_honoured(model):
 
 @pytest.mark.parametrize("capacity", [0, 5, 1000])
 @pytest.mark.parametrize("seed", range(3))
+@pytest.mark.any_host
 def test_packs_spell_every_future(capacity, seed):
     futures = [tuple(t % 3 for t in future) for future in models.prompts(*[0, 1, 2, 3, 4] * 6, seed=seed)]
     packs = pack(futures, capacity)
@@ -114,6 +116,7 @@ def test_packs_spell_every_future(capacity, seed):
         assert len(packs[0].tokens) == len({future[:n] for future in futures for n in range(5)}) - 1
 
 
+@pytest.mark.any_host
 def test_kl_curve_matches_its_definition_and_obeys_its_bound(model):
     matrix = tj.logit_matrix(model, HISTORIES, FUTURES, columns=10)
     table = matrix.kl_curve(range(7))
@@ -129,6 +132,7 @@ def test_kl_curve_matches_its_definition_and_obeys_its_bound(model):
     assert (table["kl"] <= table["bound"] + 1e-15).all()
 
 
+@pytest.mark.any_host
 def test_whole_vocabulary_matrices_merge_and_subsample_like_built_ones(model):
     merged = tj.merge([tj.logit_matrix(model, part, FUTURES, columns="all") for part in (HISTORIES[:2], HISTORIES[2:])])
     built = tj.logit_matrix(model, HISTORIES, FUTURES, columns=range(50))
@@ -147,6 +151,7 @@ def test_what_cannot_fit_is_refused_before_any_work(model):
 
 
 @pytest.mark.parametrize("columns", [0, "some", [50], [0.5], [[1], [2]]])
+@pytest.mark.any_host
 def test_bad_columns_are_refused(model, columns):
     with pytest.raises((ValueError, TypeError), match="columns"):
         tj.logit_matrix(model, HISTORIES, FUTURES, columns=columns)
@@ -158,5 +163,6 @@ def test_non_finite_logits_name_the_pair(model):
         tj.logit_matrix(model, HISTORIES, FUTURES)
 
 
+@pytest.mark.any_host
 def test_the_toy_takes_a_numpy_seed():
     assert torch.equal(tj.LowRankToy(seed=numpy.int64(3)).shifts, tj.LowRankToy(seed=3).shifts)

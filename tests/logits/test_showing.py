@@ -10,7 +10,8 @@ import pytest
 import torch
 
 import tl_jacobian as tj
-from tests.support import models, reference
+from tests.support import models
+from tests.support.logits import plain_logits, shared_model
 from tests.support.models import vector
 from tests.support.reference import error
 
@@ -60,8 +61,8 @@ def test_the_slider_shows_the_whole_matrixs_residual_and_energy_in_the_chosen_wi
 
 @pytest.mark.parametrize(("name", "axes"), [("gpt2", (2,)), ("gemma2", (1, 2))])
 def test_without_single_logits_a_cell_is_their_root_mean_square(name, axes):
-    model, histories, futures = models.build(name), models.prompts(3, 3, 3), [[], [1]]
-    whole = reference.logit_matrix(model, histories, futures)
+    model, histories, futures = shared_model(name), models.prompts(3, 3, 3), [[], [1]]
+    whole = plain_logits(model, histories, futures)
     figure = tj.logit_matrix(model, histories, futures, columns="all").explore()
     expected = (whole - truncated(whole, 1)).square().mean(axes).sqrt().view(3, -1)
     assert np.array(figure.data[1].z) == pytest.approx(expected.numpy(), abs=0.005)

@@ -155,7 +155,7 @@ def logit_matrix(
             if entries.are_states:
                 numbers = row_root(entries.blocks(numbers), predictor.device)[:, None].cpu()
                 found = found.with_options(gram_only=True)
-            results[site] = LogitMatrix(numbers, token_ids, tuple(rows), tuple(ends), found, *texts)
+            results[site] = LogitMatrix(numbers, token_ids, tuple(rows), tuple(ends), found, *texts, predictor.device)
     return results[at] if at is None or isinstance(at, str) else results
 
 

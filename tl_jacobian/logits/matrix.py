@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import InitVar, dataclass, field, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, ClassVar
 
@@ -13,10 +13,10 @@ from jaxtyping import Float, Int
 from torch import Tensor
 
 from tl_jacobian.core.checks import check_between, check_fits, check_int, seeded
-from tl_jacobian.core.devices import CPU, precise_device
+from tl_jacobian.core.devices import CPU, Device, precise_device
 from tl_jacobian.core.display import QUICK_FLOPS, count
 from tl_jacobian.core.provenance import Provenance
-from tl_jacobian.core.result import Result
+from tl_jacobian.core.result import Solved
 from tl_jacobian.core.spectrum import Spectrum
 from tl_jacobian.core.subspace import Subspace
 from tl_jacobian.host.prompts import Tokens
@@ -33,7 +33,7 @@ FRACTIONS = (0.125, 0.25, 0.5, 1.0)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class LogitMatrix(Result, tag="LogitMatrix"):
+class LogitMatrix(Solved, tag="LogitMatrix"):
     """Rows are histories, and columns are pairs of a future and a token.
 
     Attributes:
@@ -43,6 +43,7 @@ class LogitMatrix(Result, tag="LogitMatrix"):
         histories, futures: the token ids of each.
         history_texts, future_texts, token_texts: what those spell, for figures. They are empty if the model has no
             tokenizer, and figures then show ids.
+        device: where its spectra and KL curves are computed: the model's, or else that of `entries`. It is not saved.
     """
 
     entries: Float[Tensor, "history future column"]
@@ -53,12 +54,16 @@ class LogitMatrix(Result, tag="LogitMatrix"):
     history_texts: tuple[str, ...] = ()
     future_texts: tuple[str, ...] = ()
     token_texts: dict[int, str] = field(default_factory=dict)
+    device: InitVar[Device | None] = None
 
     _reading: ClassVar[str] = (
         "A row holds the logits that follow one history, after each future. The mean row is what every history shares. "
         "The lower the rank of the rest, against the most that this sample allows, the better one history's row can "
         "be made from the others'."
     )
+
+    def __post_init__(self, device: Device | None) -> None:
+        self._solve_on(device, self.entries)
 
     @property
     def values(self) -> Float[Tensor, "history future column"] | None:
@@ -282,10 +287,6 @@ class LogitMatrix(Result, tag="LogitMatrix"):
             >>> figure = tj.logit_matrix(model, prompts, ["", " and", " but then"]).explore()
         """
         return explore_matrix.explore(self, explore_matrix.Window(self, histories, futures, columns), ranks)
-
-    @property
-    def _device(self) -> torch.device:
-        return precise_device(self.entries.device)
 
     @cached_property
     def _svd(self) -> tuple[Tensor, Tensor]:
