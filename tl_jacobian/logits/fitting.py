@@ -26,6 +26,7 @@ from tl_jacobian.logits.predictors import Predictor, open_predictor
 from tl_jacobian.logits.samplers import start_tokens
 
 FOLDS = 5
+PASS_SHARE = 0.5  # Of the memory. As much again holds what the passes give.
 # Candidate penalties, as shares of the references' largest squared singular value.
 RIDGES = (0.0, *(10.0 ** (power / 2) for power in range(-20, 1)))
 
@@ -64,7 +65,7 @@ def fit_linear_generator(
         >>> generator = tj.fit_linear_generator(model, prompts[0], prompts[1:9], [" and", " but then"])
         >>> trace = generator.trace(model, 4)
     """
-    predictor = open_predictor(model, memory=memory)
+    predictor = open_predictor(model, memory=memory, share=PASS_SHARE)
     return _fit(predictor, [read_prompt(predictor, target, "target")], references, futures, columns, ridge, progress)[0]
 
 
@@ -88,7 +89,7 @@ def fit_linear_generators(
     Example:
         >>> first, second = tj.fit_linear_generators(model, prompts[:2], prompts[2:10], [" and", " but then"])
     """
-    predictor = open_predictor(model, memory=memory)
+    predictor = open_predictor(model, memory=memory, share=PASS_SHARE)
     wanted = read_prompts(predictor, targets, noun="target")
     return _fit(predictor, wanted, references, futures, columns, ridge, progress)
 
@@ -152,14 +153,14 @@ def _roots(
     """Each fold of the logit matrix, the empty future's part of it, and the grid that took the slowest route.
 
     Least squares needs only the rows' inner products, so each part shrinks to at most a column for each row. The
-    matrix is never whole: it is built for as many futures at a time as half the budget holds.
+    matrix is never whole: it is built for as many futures at a time as the budget holds.
     """
     # Futures with one first token stay together, so that none is held out from its own prefixes.
     fold_of = {first: number % FOLDS for number, first in enumerate(dict.fromkeys(future[:1] for future in ends))}
     # In this order each fold is one slice, and the empty future comes first.
     order = sorted(range(len(ends)), key=lambda i: ((fold_of[ends[i][:1]] - fold_of[()]) % FOLDS, ends[i]))
     width = Entries(predictor, token_ids).width
-    step = max(1, predictor.budget // 2 // (len(rows) * width * predictor.dtype.itemsize))
+    step = max(1, predictor.budget // (len(rows) * width * predictor.dtype.itemsize))
     chunks = [order[start : start + step] for start in range(0, len(order), step)]
     folds: dict[int, list[Root]] = {fold: [] for fold in fold_of.values()}
     grids = []

@@ -48,7 +48,7 @@ class BlackBox:
     host = None
     may_share = True  # Whether prompts may share a pass, where a check shows that to be harmless.
 
-    def __init__(self, model: LogitModel, memory: float | None) -> None:
+    def __init__(self, model: LogitModel, memory: float | None, share: float) -> None:
         self.model: Any = model
         weights = itertools.chain(model.parameters(), model.buffers()) if isinstance(model, torch.nn.Module) else ()
         homes = (getattr(holder, "device", None) for holder in itertools.chain([model], weights))
@@ -63,7 +63,7 @@ class BlackBox:
         self.d_vocab = int(getattr(model, "d_vocab", self.d_vocab_out))
         self.model_dtype, self.dtype = sample.dtype, torch.promote_types(sample.dtype, torch.float32)
         self.device = sample.device
-        self.budget = free_memory(self.device) // 4 if memory is None else int(memory * 1e9)
+        self.budget = int(share * (free_memory(self.device) // 4 if memory is None else memory * 1e9))
         self.batch_tokens = max(1, min(16_384, min(2**28, self.budget) // (16 * self.width)))
 
     @contextmanager
@@ -110,7 +110,7 @@ class Transformer:
     Where the head is not the usual formula, or is hooked, there is no `readout`, and the states are the logits.
     """
 
-    def __init__(self, model: Any, sites: Sequence[str | None], memory: float | None) -> None:
+    def __init__(self, model: Any, sites: Sequence[str | None], memory: float | None, share: float) -> None:
         self.host = host = Host(model)
         self.model, self.tokenizer, self.name, self.bos = model, host.tokenizer, host.name, host.bos
         self.n_ctx, self.d_vocab = host.n_ctx, host.d_vocab
@@ -125,9 +125,9 @@ class Transformer:
         self.d_vocab_out = self._trial.logits.shape[-1]
         self.width = self.readout.weight.shape[1] if self.readout else self.d_vocab_out
         self.device = self.readout.bias.device if self.readout else self._trial.logits.device
-        self.budget = host.budget(memory)
+        self.budget = max(1, int(share * host.budget(memory)))
         cache_bytes = 4 * host.n_layers * host.d_model * host.dtype.itemsize
-        self.batch_tokens = host.batch_tokens(memory, cache_bytes + 16 * self.width)
+        self.batch_tokens = host.batch_tokens(self.budget / 1e9, cache_bytes + 16 * self.width)
 
     def states(self, tokens: Int[Tensor, "batch pos"], **options: Any) -> States:
         if not self.readout:
@@ -193,12 +193,14 @@ def side_by_side(states: Float[Tensor, "site ... width"]) -> Float[Tensor, "... 
     return states.movedim(0, -2).flatten(-2)
 
 
-def open_predictor(model: Any, sites: Sequence[str | None] = (None,), memory: float | None = None) -> Predictor:
-    """`memory` gigabytes set its `budget` in bytes, and its `batch_tokens`. Its states and logits are on `device`."""
+def open_predictor(
+    model: Any, sites: Sequence[str | None] = (None,), memory: float | None = None, share: float = 1.0
+) -> Predictor:
+    """This `share` of `memory` sets its `budget` in bytes and its `batch_tokens`. Its states are on its `device`."""
     if memory is not None and not memory > 0:
         raise ValueError(f"memory must be a positive number of gigabytes, but got {memory!r}.")
     if host_class(model) or not callable(model) or hasattr(model, "hook_dict"):
-        return Transformer(model, sites, memory)
+        return Transformer(model, sites, memory, share)
     if any(sites):
         raise ValueError("a black-box model has no sites to read. Drop at=.")
-    return BlackBox(model, memory)
+    return BlackBox(model, memory, share)
