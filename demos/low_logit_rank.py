@@ -54,13 +54,20 @@ futures = [f[:4] for f in tj.sample_from_corpus(model, demo.passages, demo.size(
 trained = tj.logit_matrix(model, histories, futures, prefixes=True)
 untrained = tj.logit_matrix(tj.untrained_twin(model), histories, futures, prefixes=True)
 for name, matrix in (("trained", trained), ("untrained", untrained)):
-    print(name, matrix, matrix.spectrum, matrix.exponent(), sep="\n  ")
+    print(name, matrix, matrix.exponent(), sep="\n  ")
 
 ax = trained.spectrum.plot(label="trained", fit=True)
 demo.show(untrained.spectrum.plot(ax, label="untrained", fit=True), "gpt2_spectrum")
-demo.show(trained.centred().plot(max_futures=8, labels=[model.tokenizer.decode(f) for f in futures]), "gpt2_matrix")
+demo.show(trained.plot(max_futures=8), "gpt2_matrix")
 demo.show(trained.plot_kl(), "gpt2_kl")
 demo.show(trained.plot_persistence(), "gpt2_persistence")
+
+# %% [markdown]
+# Open this page, and hover a cell for its history, future and token. Slide the rank to see what it leaves.
+
+# %%
+trained.explore().write_html(demo.out / "gpt2_matrix.html")
+print(f"[{demo.out / 'gpt2_matrix.html'}]")
 
 # %% [markdown]
 # Do nonsense futures reveal the same structure among the histories as real ones? Any two matrices share
@@ -92,4 +99,5 @@ for name, references in (("unrelated", histories), ("nonsense", tj.sample_nonsen
     sums = pd.DataFrame([trace.to_frame()[["kl", "kl_one_step", "kl_short_context"]].sum() for trace in traces])
     print("Summed KL over the targets:", sums.agg(["mean", "sem"]).round(2), sep="\n")
     demo.show(traces[0].plot(measure="kl"), f"gpt2_distances_{name}")
-    demo.show(traces[0].plot_step(1), f"gpt2_distributions_{name}")
+    traces[0].explore().write_html(demo.out / f"gpt2_distributions_{name}.html")
+    print(f"[{demo.out / f'gpt2_distributions_{name}.html'}]")
