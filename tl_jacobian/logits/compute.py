@@ -16,6 +16,7 @@ from tl_jacobian.core.devices import CPU
 from tl_jacobian.core.provenance import Provenance
 from tl_jacobian.core.runs import Run, digest
 from tl_jacobian.core.storage import PathLike
+from tl_jacobian.core.team import in_a_team
 from tl_jacobian.host.batching import longest_first
 from tl_jacobian.host.prompts import Prompts, Tokens, read_prompts, token_text
 from tl_jacobian.logits.columns import Entries, read_columns, top_tokens
@@ -65,6 +66,7 @@ def logit_matrix(
 ) -> dict[str, LogitMatrix]: ...
 
 
+@in_a_team
 def logit_matrix(
     model: Any,
     histories: Prompts,

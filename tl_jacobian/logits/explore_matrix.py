@@ -139,8 +139,8 @@ def explore(matrix: LogitMatrix, window: Window, ranks: Iterable[int] | None) ->
     figure.add_annotation(text=_caption(matrix, chosen[0], lost[chosen[0]]), yshift=46, font_size=13, **place)
     figure.add_annotation(text=window.left_out(), yshift=28, font={"size": 11, "color": plotting.GREY}, **place)
     figure.update_layout(
-        sliders=[{"steps": steps, "currentvalue": {"prefix": "rank "}, "pad": {"t": 70}}],
-        height=760,
+        sliders=[{"steps": steps, "currentvalue": {"prefix": "rank "}, "pad": {"t": 105}}],
+        height=790,
         margin={"t": 150},
         title={"y": 0.97, "yanchor": "top"},
         showlegend=False,
@@ -165,7 +165,11 @@ def _add_maps(figure: Figure, window: Window, values: Any, varying: Any, residua
     places = list(range(0, len(window.rows), math.ceil(len(window.rows) / 6)))
     numbers = [str(window.rows[place]) for place in places]
     figure.update_xaxes(
-        type="category", tickvals=_nudged(centres, len(varying[0])), ticktext=window.future_names(14), col=1
+        type="category",
+        tickvals=_nudged(centres, len(varying[0])),
+        ticktext=window.future_names(14),
+        tickangle=30,
+        col=1,
     )
     figure.update_xaxes(matches="x3", showticklabels=False, row=1, col=1)
     figure.update_xaxes(title="future" + ", with a block of tokens for each" * window.has_tokens, row=2, col=1)
@@ -202,7 +206,9 @@ def _add_curve(figure: Figure, matrix: LogitMatrix, chosen: Sequence[int]) -> di
     figure.update_xaxes(
         type="log", title="rank", dtick=1 if len(residual) > 200 else "D2", tickformat=",d", row=1, col=2
     )
-    figure.update_yaxes(type="log", tickformat=".1~g", row=1, col=2)
+    shares = [share for share in lost.values() if share] or [1]
+    is_narrow = shares[0] < 1e4 * shares[-1]  # Left to itself, plotly would then name nine ticks in each decade.
+    figure.update_yaxes(type="log", dtick="D2" if is_narrow else None, tickformat=".1~g", row=1, col=2)
     marker = {"color": plotting.COLOURS[1], "width": 2}
     figure.add_shape(
         type="line", xref="x2", yref="y2 domain", x0=chosen[0], x1=chosen[0], y0=0, y1=1, line=marker, opacity=1

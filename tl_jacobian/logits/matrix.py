@@ -362,7 +362,7 @@ class LogitMatrix(Solved, tag="LogitMatrix"):
         rank = f"effective rank {rest.effective_rank():.1f} of a possible {len(rest.values):,}"
         if self.is_centred:
             return rank
-        return f"the mean row holds {self.spectrum.mean_share:.1%} of the energy, and the rest has {rank}"
+        return f"the mean row holds {self.spectrum.mean_share:.2%} of the energy, and the rest has {rank}"
 
     def _preview(self) -> pd.DataFrame | None:
         return self.to_frame() if "_svd" in vars(self) or self._is_quick() else None
