@@ -189,3 +189,13 @@ def test_a_fit_makes_no_tensor_beyond_its_memory_and_gives_the_same_answer():
         found[memory] = generator.coefficients, largest.n_bytes
     assert error(found[1.5e-4][0], found[None][0]) < 1e-9
     assert found[1.5e-4][1] <= 150_000 < found[None][1]
+
+
+@pytest.mark.any_host
+def test_many_columns_are_unembedded_within_the_memory(model):
+    sizes = []
+    for memory in (2e-4, None):
+        with LargestTensor() as largest:
+            tj.logit_matrix(model, [[1]], [[token] for token in range(40)], memory=memory)
+        sizes.append(largest.n_bytes)
+    assert sizes[0] <= 200_000 < sizes[1]
