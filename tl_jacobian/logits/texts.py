@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import Any
 
 from tl_jacobian.host.prompts import Tokens, token_text
 from tl_jacobian.logits.predictors import Predictor
@@ -10,13 +11,14 @@ from tl_jacobian.logits.predictors import Predictor
 
 def decoded(predictor: Predictor, sequences: Sequence[Tokens], *, futures: bool = False) -> tuple[str, ...]:
     """Each sequence's text, without a history's BOS, or nothing at all if the model has no tokenizer."""
-    if predictor.tokenizer is None:
+    tokenizer: Any = predictor.tokenizer
+    if tokenizer is None:
         return ()
 
     def text(tokens: Tokens) -> str:
         if not futures and len(tokens) > 1 and tokens[0] == predictor.bos:
             tokens = tokens[1:]
-        whole = predictor.tokenizer.decode(tokens, clean_up_tokenization_spaces=False)
+        whole = tokenizer.decode(tokens, clean_up_tokenization_spaces=False)
         # SentencePiece drops the space before the first word.
         lost = tokens and not whole.startswith(" ") and token_text(predictor, tokens[0]).startswith(" ")
         return " " + whole if lost else whole
