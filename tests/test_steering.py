@@ -13,6 +13,12 @@ SPAN = tj.Subspace(models.vector(16, 3, seed=1), SITE)
 TOKENS = torch.tensor(models.prompts(6, 6, 6))
 
 
+@pytest.fixture(scope="module")
+def model():
+    """Shared, so a test that changes its model builds its own."""
+    return models.build("gpt2")
+
+
 def read(model, hooks, site=SITE, tokens=TOKENS, **options):
     with model.hooks(fwd_hooks=hooks):
         return model.run_with_cache(tokens, **options)[1][site]
@@ -77,7 +83,9 @@ def test_an_edit_in_mid_block_leaves_the_users_tensors_and_the_mlps_output_alone
     assert torch.equal(patch, clean)
 
 
-def test_an_edit_in_mid_block_gives_the_gradients_of_one_at_the_attentions_output(model):
+def test_an_edit_in_mid_block_gives_the_gradients_of_one_at_the_attentions_output():
+    model = models.build("gpt2")
+
     def gradient(site):
         hooks = tj.steer(V, at=f"blocks.1.hook_{site}", positions=2)
         return read(model, hooks, "blocks.0.hook_resid_post_grad", return_type="loss", incl_bwd=True)
@@ -100,7 +108,8 @@ def test_a_site_that_the_host_would_ignore_is_refused(model, site):
         model.run_with_hooks(TOKENS, fwd_hooks=tj.steer(V, at=f"blocks.1.{site}"))
 
 
-def test_a_site_that_has_been_switched_on_is_edited(model):
+def test_a_site_that_has_been_switched_on_is_edited():
+    model = models.build("gpt2")
     model.set_use_hook_mlp_in(True)
     site = "blocks.1.hook_mlp_in"
     assert error(read(model, tj.steer(V, at=site), site), read(model, [], site) + V) < 1e-12
@@ -115,22 +124,19 @@ def test_clamps_on_consecutive_layers_do_not_undo_each_other(model, count):
 
 
 @pytest.mark.parametrize("side", ["left", "right"])
-@pytest.mark.parametrize("position", [0, 1, -1])
-def test_a_prompt_beside_longer_ones_is_steered_as_it_is_alone(side, position):
+def test_a_prompt_beside_longer_ones_is_steered_as_it_is_alone(side):
     model, short = models.build("llama", torch.float32), TOKENS[0, :3]
     real = slice(3, 6) if side == "left" else slice(0, 3)
     tokens, mask = TOKENS.clone(), torch.ones_like(TOKENS)
     tokens[0], mask[0] = 0, 0
     tokens[0, real], mask[0, real] = short, 1
-    hooks = tj.steer(V, at=SITE, positions=position)
-    assert (
-        error(
-            read(model, hooks, tokens=tokens, attention_mask=mask)[0, real], read(model, hooks, tokens=short[None])[0]
-        )
-        < 1e-5
-    )
+    for position in (0, 1, -1):
+        hooks = tj.steer(V, at=SITE, positions=position)
+        beside = read(model, hooks, tokens=tokens, attention_mask=mask)[0, real]
+        assert error(beside, read(model, hooks, tokens=short[None])[0]) < 1e-5, position
 
 
+@pytest.mark.any_host
 def test_vectors_follow_each_activations_dtype_and_device():
     for hooks in (tj.steer(V, at=SITE), tj.ablate(SPAN, positions=0), tj.clamp(SPAN, V)):
         for x in (torch.ones(1, 2, 16, dtype=torch.bfloat16), torch.ones(1, 2, 16, device="meta")):
@@ -222,6 +228,7 @@ def test_the_smallest_edit_shows_an_unknown_hook_one_prompt_at_a_time(model):
     assert (change[3] - change.mean()).item() == pytest.approx(0.1, rel=1e-3)
 
 
+@pytest.mark.any_host
 def test_a_description_tells_edits_apart_and_survives_saving(tmp_path):
     def describe(hooks):
         return json.dumps(hooks[0][1].description)

@@ -17,6 +17,7 @@ def ablation(model, span, prompts, **options):
     return tj.ablate_channel(model, span, prompts, progress=False, **options).table.set_index("subspace")
 
 
+@pytest.mark.any_host
 def test_keeping_a_subspace_is_ablating_its_complement(model):
     kept = ablation(model, SPAN, PROMPTS, keep=True).loc["channel"]
     removed = ablation(model, tj.Subspace(BASIS[:, 3:], SITE), PROMPTS).loc["channel"]
@@ -25,6 +26,7 @@ def test_keeping_a_subspace_is_ablating_its_complement(model):
     assert ablation(model, tj.Subspace(BASIS, SITE), PROMPTS, keep=True)["kl"].abs().max() < 1e-12
 
 
+@pytest.mark.any_host
 def test_a_planted_channel_that_holds_everything_is_enough(model):
     with model.hooks(fwd_hooks=tj.ablate(BASIS[:, 3:].T, at=SITE)):
         found = tj.ablate_channel(model, SPAN, models.prompts(*[8] * 30), keep=True, draws=20)
@@ -47,6 +49,7 @@ def test_the_components_and_the_mean_can_come_from_other_prompts(model):
     assert np.isnan(found["kl_error"])
 
 
+@pytest.mark.any_host
 def test_the_errors_match_the_spread_over_independent_samples():
     model, fitting = models.build("toy"), models.prompts(*[8] * 8, seed=999)
     tables = [
@@ -59,6 +62,7 @@ def test_the_errors_match_the_spread_over_independent_samples():
             assert np.sqrt(np.mean(errors**2)) == pytest.approx(values.std(ddof=1), rel=0.3), (name, measure)
 
 
+@pytest.mark.any_host
 def test_the_overlaps_null_matches_independent_random_channels():
     feature = {"f": models.vector(2, 16, seed=999)}
     rows = [
@@ -71,6 +75,7 @@ def test_the_overlaps_null_matches_independent_random_channels():
     assert (p <= 0.1).mean() < 0.2
 
 
+@pytest.mark.any_host
 def test_numpy_options_work_and_impossible_sizes_are_refused(model, tmp_path):
     options = {"ranks": np.array([1, 3]), "draws": np.int64(2), "seed": np.int64(1), "keep": np.True_}
     tj.ablate_channel(model, SPAN, PROMPTS, **options).save(tmp_path / "a")

@@ -31,6 +31,7 @@ def replacing(site, make):
     return [(site, hook)]
 
 
+@pytest.mark.any_host
 def test_paired_moments_equal_the_joint_ones_beside_a_large_mean():
     first, second, target = 1e6 + vector(3, 20, 4)
     paired = PairedMoments(2, 4)
@@ -61,6 +62,7 @@ def test_layer_maps_match_a_plain_ridge_regression(name):
         assert (row.layer, row.effective_rank, row.r2) == pytest.approx(expected, rel=1e-4)
 
 
+@pytest.mark.any_host
 def test_a_planted_map_of_rank_three_is_found(model):
     seen, projector = [], tj.Subspace(vector(16, 3))
     hooks = replacing(FIRST, lambda x: seen.append(x) or x) + replacing(LAST, lambda x: projector.project(seen[-1]))
@@ -69,6 +71,7 @@ def test_a_planted_map_of_rank_three_is_found(model):
     assert (found["effective_rank"][0], found["r2"][0]) == pytest.approx((3, 1))
 
 
+@pytest.mark.any_host
 def test_noise_scores_no_r2_even_when_prompts_repeat_or_share_their_openings(model):
     openings = models.prompts(*[12] * 2, seed=3)
     prompts = [opening + ending for opening in openings for ending in models.prompts(*[1] * 12)] * 3
@@ -105,6 +108,7 @@ def simulated(model, mixing, matrix, seed):
         return residual_communities(model, models.prompts(*[30] * 10), stack, neighbours=4, k=4, seed=seed, **QUIET)
 
 
+@pytest.mark.any_host
 def test_independent_coordinates_and_an_unrelated_jacobian_sit_at_every_null(model):
     runs = [simulated(model, torch.eye(16).double(), vector(16, 16, seed=100 + seed), seed) for seed in range(60)]
     table = {column: np.array([run.table[column][0] for run in runs]) for column in runs[0].table}
@@ -118,6 +122,7 @@ def test_independent_coordinates_and_an_unrelated_jacobian_sit_at_every_null(mod
     assert table["coupling"].std() == pytest.approx(table["coupling_spread"][0], rel=0.25)
 
 
+@pytest.mark.any_host
 def test_planted_communities_channel_and_coupling_are_found(model):
     blocks = torch.block_diag(*[torch.ones(4, 4).double()] * 4)
     found = simulated(model, blocks + 0.5 * torch.eye(16), blocks + 0.01 * vector(16, 16), 0)
@@ -132,6 +137,7 @@ def test_planted_communities_channel_and_coupling_are_found(model):
     assert row["coupling"] > 2 * row["coupling_spread"]
 
 
+@pytest.mark.any_host
 def test_a_constant_coordinate_belongs_to_no_community(model):
     mixing = torch.eye(16).double()
     mixing[5, 5] = 0

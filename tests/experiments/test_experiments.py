@@ -35,6 +35,19 @@ def test_channel_ablation_matches_plain_passes(name):
     assert table["variance"].idxmax() == ("principal components", 3)
 
 
+@pytest.mark.any_host
+@pytest.mark.parametrize("hooks", [[], [("unembed.hook_out", tj.portable(lambda x, hook: x / 2))]])
+def test_ablation_over_a_vocabulary_that_is_scored_a_few_tokens_at_a_time(hooks):
+    model, prompt = models.build("toy", d_vocab=2**17), PROMPTS[3]
+    with model.hooks(fwd_hooks=hooks if models.BRIDGE else []):
+        found = tj.ablate_channel(model, SPAN, [prompt], draws=1).table.iloc[0]
+        mean = reference.run(model, prompt)[1][2][0, 1:].mean(0).detach()
+        edits = ([], tj.clamp(SPAN, mean, positions=slice(1, None)))
+        clean, edited = (logits(model, prompt, edit)[1:].log_softmax(-1) for edit in edits)
+    assert found["kl"] == pytest.approx(float((clean.exp() * (clean - edited)).sum(-1).mean()))
+    assert found["loss_change"] == pytest.approx(float((clean - edited)[range(5), prompt[2:]].mean()))
+
+
 def test_a_sweep_runs_the_layers_before_the_site_once(model):
     rows = []
 
@@ -73,6 +86,7 @@ def test_the_unembeddings_own_leading_directions_overlap_fully():
     assert tj.decode_channel(model, directions[3:6]).unembedding_overlap == pytest.approx(0, abs=1e-9)
 
 
+@pytest.mark.any_host
 def test_channel_overlap_tells_a_contained_feature_from_an_orthogonal_one():
     table = tj.channel_overlap(SPAN, {"inside": SPAN.basis[:, 1], "outside": V - SPAN.project(V)}).to_frame()
     assert table["overlap"].tolist() == pytest.approx([1, 0])
@@ -125,11 +139,40 @@ def test_the_smallest_edit_is_the_pseudoinverse_and_refines_to_the_real_change(m
     assert tj.Subspace(basis @ jacobian(edit.vector).T).overlap(tj.Subspace(edit.vector)) > 0.999
 
 
+@pytest.mark.any_host
 def test_an_unreachable_change_is_refused(model):
     with pytest.raises(ValueError, match="no edit in these 3 directions"):
         tj.smallest_edit(model, PROMPTS[0], [1, 2, 3, 4], 1.0, within=SPAN)
     with pytest.raises(ValueError, match="no edit was found"):
         tj.smallest_edit(model, PROMPTS[0], 1, 1000.0, at=SITE)
+
+
+@pytest.mark.parametrize(
+    ("name", "hooks"),
+    [
+        ("gemma2", []),
+        ("gpt2", [("unembed.hook_out" if models.BRIDGE else "ln_final.hook_normalized", lambda x, hook: x.tanh())]),
+    ],
+)
+def test_the_smallest_edit_moves_the_real_logits_under_a_softcap_or_a_hook_on_the_head(name, hooks):
+    model = models.build(name)
+    with model.hooks(fwd_hooks=hooks):
+        edit = tj.smallest_edit(model, PROMPTS[0], 3, 0.05, at=SITE)
+        moved = (logits(model, PROMPTS[0], edit.hooks()) - logits(model, PROMPTS[0]))[-1]
+    assert float(moved[3] - moved.mean()) == pytest.approx(0.05, rel=1e-3)
+
+
+@pytest.mark.any_host
+def test_a_search_that_ends_before_the_minimum_says_so(model, monkeypatch):
+    def search():
+        return tj.smallest_edit(model, PROMPTS[0], [3, 9], [0.2, -0.2], at="blocks.0.hook_resid_pre")
+
+    shortest = search()
+    monkeypatch.setattr("tl_jacobian.experiments.inverse.SHRINKING_STEPS", 0)
+    longer = search()
+    assert longer.vector.norm() > 1.001 * shortest.vector.norm()
+    assert (shortest.could_be_shorter, longer.could_be_shorter) == (False, True)
+    assert ["a shorter edit exists" in repr(edit) for edit in (shortest, longer)] == [False, True]
 
 
 def test_the_lens_maps_each_blocks_output_to_the_end(model):

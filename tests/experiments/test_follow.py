@@ -128,7 +128,8 @@ def test_a_backward_hook_that_is_not_linear_is_refused(model):
         tj.follow(model, PROMPTS, DIRECTION, at=SITE)
 
 
-def test_a_branch_that_passes_no_derivative_is_an_error(model):
+def test_a_branch_that_passes_no_derivative_is_an_error():
+    model = models.build("gpt2")
     mlp = model.blocks[3].mlp
     mlp = mlp.out.original_component if models.BRIDGE else mlp
     mlp.__class__ = type("Quantised", (type(mlp),), {"forward": torch.no_grad()(type(mlp).forward)})
@@ -145,6 +146,7 @@ def test_half_precision_and_inference_mode_give_the_same_answer():
         assert error(followed.final_gains().to_numpy().copy(), expected.copy()) < tolerance
 
 
+@pytest.mark.any_host
 def test_the_result_states_its_answer_draws_it_and_reopens(model, tmp_path):
     followed = tj.follow(model, PROMPTS, DIRECTION, at=SITE, positions=-1, top=3)
     table, top = followed.to_frame(), followed.top_tokens()

@@ -34,9 +34,10 @@ def changes(model, prompt, direction, site, positions=None):
         logits = model(torch.tensor([prompt]))[0, -1]
 
     def derivative(y):
-        options = {"retain_graph": True, "allow_unused": True, "materialize_grads": True}
-        rows = [torch.autograd.grad(entry, strength, **options)[0] for entry in y.flatten()]
-        return torch.stack(rows).view(y.shape)
+        rows = torch.eye(y.numel(), dtype=y.dtype)
+        return torch.autograd.grad(y.flatten(), strength, rows, retain_graph=True, is_grads_batched=True)[0].view(
+            y.shape
+        )
 
     first = int(site.split(".")[1]) if site.startswith("blocks") else 0
     return derivative(torch.stack(streams[first:])), derivative(logits - logits.mean())
@@ -71,8 +72,9 @@ def lens(model, prompts, skip):
 
         with block_outputs(model, nudge):
             model(torch.tensor([prompt]))
-        rows = [torch.autograd.grad(y, nudges[:-1], retain_graph=True) for y in streams[-1][0, tokens].sum(0)]
-        each.append(torch.stack([torch.stack([x[0, tokens].mean(0) for x in row]) for row in rows], 1))
+        total = streams[-1][0, tokens].sum(0)
+        rows = torch.autograd.grad(total, nudges[:-1], torch.eye(len(total), dtype=total.dtype), is_grads_batched=True)
+        each.append(torch.stack([x[:, 0, tokens].mean(1) for x in rows]))
     return torch.stack(each).mean(0)
 
 

@@ -78,19 +78,26 @@ class ChannelAblation(Table, tag="ChannelAblation"):
         title, table = f"Mean-ablation at {self.provenance.options['at']}", self.table
         ax = plotting.axes(ax, f"dimensions {self._action}", names[measure], title, subject=self._subject())
         whiskers = f"{measure}_error" if f"{measure}_error" in table else f"{measure}_spread"
+        sizes = {*table["k"], *(k for k in ax.get_xticks() if ax.has_data() and k >= 1)}
         plotting.log_scale(ax, "x")
         series = Series(ax, label, style)
         for kind, (name, rows) in enumerate(table.groupby("subspace", sort=False)):
-            series.add(kind, str(name), rows["k"], rows[measure], rows[whiskers].fillna(0))
-        sizes, values = (np.concatenate([line.get_data()[axis] for line in ax.lines]).astype(float) for axis in (0, 1))
-        ax.set_xticks(np.unique(sizes))
+            places = rows["k"] * 1.03 ** (kind - 1)  # Side by side, so that their errors do not hide each other.
+            series.add(kind, str(name), places, rows[measure], rows[whiskers].fillna(0))
+            if len(rows) == 1:
+                point = places.iloc[0], rows[measure].iloc[0]
+                ax.annotate(f"{point[1]:.2g}", point, (6, 2), textcoords="offset points", fontsize=8)
+        ax.set_xticks(sorted(sizes))
         ax.set_xticks([], minor=True)
+        ax.set_xlim(min(sizes) / 1.06, max(sizes) * 1.06)
+        values = np.concatenate([line.get_ydata() for line in ax.lines]).astype(float)
         if 0 < 10 * values.min() < values.max():  # The principal components would flatten the rest.
             plotting.log_scale(ax, "y")
         else:
             ax.set_yscale("linear")
-            ax.set_ylim(min(0, 1.05 * values.min()), max(1e-12, 1.05 * values.max()))
-        return ax
+            ax.update_datalim([(min(sizes), 0)])
+            ax.autoscale_view()
+        return series.finish()
 
     @property
     def _action(self) -> str:

@@ -92,10 +92,9 @@ class ResidualCommunities(Table, tag="ResidualCommunities"):
         for kind, (column, name) in enumerate(lines[measure].items()):
             series.add(kind, name, table["layer"], table[column])
         if measure == "coupling":
-            series.add(
-                2, "chance ± 2 s.d.", table["layer"], 0 * table["layer"], 2 * table["coupling_spread"], marker=""
-            )
-        return ax
+            band, name = 2 * table["coupling_spread"], series.entry("chance ± 2 s.d.")
+            ax.fill_between(table["layer"], -band, band, color=series.colour, alpha=0.12, linewidth=0, label=name)
+        return series.finish()
 
     def _answer(self) -> str:
         mean = self.table.mean()

@@ -64,9 +64,10 @@ class LayerMaps(Table, tag="LayerMaps"):
         check_choice("measure", measure, names)
         title = "Ridge regression from a block's input to the final stream"
         ax = plotting.axes(ax, "block", names[measure], title, subject=self._subject(), whole_x=True)
+        plotting.curve_from_zero(ax, self.table["layer"], self.table[measure], label, **style)
         if measure == "effective_rank" and self.d_model:
             plotting.reference_line(ax, self.d_model, "d_model")
-        return plotting.curve_from_zero(ax, self.table["layer"], self.table[measure], label, **style)
+        return ax
 
     def _answer(self) -> str:
         ends = self.table.iloc[sorted({0, len(self.table) - 1})].to_records()

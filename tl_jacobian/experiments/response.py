@@ -73,22 +73,15 @@ class SteeringResponse(Table, tag="SteeringResponse"):
         plotting.log_scale(ax, "y")
         lines = {"actual": "actual change", "predicted": "first-order prediction", "error": "error of the prediction"}
         series = Series(ax, label, style)
-        for sign, suffix, fill in ((1, "", "full"), (-1, ", negative strength", "none")):
-            side = self.table[sign * self.table["strength"] > 0].sort_values("strength")
-            for kind, (column, name) in enumerate(lines.items() if len(side) else ()):
-                series.add(kind, name + suffix, side["strength"].abs(), side[column], fillstyle=fill)
+        positive, negative = (self.table[sign * self.table["strength"] > 0].sort_values("strength") for sign in (1, -1))
+        for kind, (column, name) in enumerate(lines.items() if len(positive) else ()):
+            series.add(kind, name, positive["strength"], positive[column])
+        for kind, (column, name) in enumerate(lines.items() if len(negative) else ()):
+            entry = "open marks: negative strength" * (kind == 0) if len(positive) else f"{name}, negative strength"
+            series.add(kind, entry, -negative["strength"], negative[column], fillstyle="none")
         if limit := self.linear_until():
-            series.add(
-                2,
-                f"within 10% up to {limit:.3g}",
-                [limit] * 2,
-                [0, 1],
-                marker="",
-                linewidth=0.8,
-                linestyle="-",
-                transform=ax.get_xaxis_transform(),
-            )
-        return ax
+            ax.axvline(limit, color=series.colour, linewidth=0.8, label=series.entry(f"within 10% up to {limit:.3g}"))
+        return series.finish()
 
     def _answer(self) -> str:
         limit, site = self.linear_until(), self.provenance.options["at"]
