@@ -82,7 +82,7 @@ demo.show(followed.plot(), "follow")
 gains = {
     "predicted from the last token alone": (tj.prompt_jacobians(model, prompt, start=15) @ vector).norm()
     / vector.norm(),
-    "predicted from every token": followed.to_frame()["gain"].iloc[-1],
+    "predicted from every token": followed.final_gains()[0],
 }
 plain = stream(prompt, end)
 for strength in (0.01, 0.1, 1):

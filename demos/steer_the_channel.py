@@ -25,7 +25,7 @@ print(funnel, funnel.spectrum, channel, sep="\n")
 
 # %%
 decoded = tj.decode_channel(model, funnel.output_subspace(8), top=4)
-print(f"Overlap with the unembedding's top directions: {decoded.unembedding_overlap:.3f}")
+print(decoded)
 demo.show(decoded.plot(), "tokens")
 
 # %% [markdown]

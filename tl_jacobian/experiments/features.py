@@ -50,9 +50,9 @@ class ChannelOverlap(Table, tag="ChannelOverlap"):
         names = [plotting.literal(name) for name in table["feature"]]
         look = plotting.line_style(style, marker="o", linestyle="", clip_on=False)
         (dots,) = ax.plot(table["overlap"], names, label=plotting.legend_label(labelled(label, "measured")), **look)
-        ends = (table["chance"] + sign * 2 * table["chance_spread"] for sign in (-1, 1))
+        low, high = (table["chance"] + sign * 2 * table["chance_spread"] for sign in (-1, 1))
         name = plotting.legend_label(labelled(label, "chance ± 2 s.d."))
-        ax.hlines(names, *ends, color=dots.get_color(), alpha=0.3, linewidth=8, label=name)
+        ax.hlines(names, low, high, color=dots.get_color(), alpha=0.3, linewidth=8, label=name)
         ax.set_xlim(0, 1.05 * ax.dataLim.x1)
         ax.set_ylim(ax.dataLim.y1 + 0.5, -0.5)
         plotting.legend(ax)

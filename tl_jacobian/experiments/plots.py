@@ -25,7 +25,8 @@ def show_grid(ax: Axes, values: np.ndarray, style: dict[str, Any], **defaults: A
     """`imshow`, with the user's keywords over our `defaults`."""
     if "norm" in style:  # matplotlib refuses limits beside a norm.
         defaults = {name: value for name, value in defaults.items() if name not in ("vmin", "vmax")}
-    return ax.imshow(values, **{"aspect": "auto"} | defaults | style)
+    options: dict[str, Any] = {"aspect": "auto", **defaults, **style}
+    return ax.imshow(values, **options)
 
 
 class Series:
@@ -37,7 +38,7 @@ class Series:
     def add(self, kind: int, name: str, x: ArrayLike, y: ArrayLike, error: ArrayLike | None = None, **own: Any) -> None:
         """`kind` chooses the dashes and the marker: 0 for the measure, 1 or 2 for a control. `name` may be empty."""
         dashes, marker = _DASHES[kind]
-        look = {"linestyle": dashes, "marker": marker, "markersize": 4.5} | own | self._style
+        look: dict[str, Any] = {"linestyle": dashes, "marker": marker, "markersize": 4.5} | own | self._style
         (line,) = self._ax.plot(x, y, label=self.entry(name), **look)
         self.colour = self._style["color"] = line.get_color()
         if error is not None:
