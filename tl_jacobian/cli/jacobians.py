@@ -124,7 +124,7 @@ def _finding(stack: JacobianStack, control: JacobianStack | None, alone: list[pd
         f"route {origin.route}",
         answer,
         pd.DataFrame(columns).rename_axis("from block").reset_index(),
-        " ".join(["Each row has the effective rank from that block to the end.", *notes]),
+        " ".join(["Each row of the table has the effective rank from that block to the end.", *notes]),
         origin,
     )
 
