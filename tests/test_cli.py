@@ -1,6 +1,7 @@
 """The commands, run on tiny models. .ci/run runs them at full size."""
 
 import functools
+import io
 import logging
 import sys
 import warnings
@@ -16,6 +17,7 @@ from tests.support import models, reference, words
 from tl_jacobian import cli
 from tl_jacobian.cli import factors, jacobians, logits, options
 from tl_jacobian.cli import models as loading
+from tl_jacobian.cli.folder import Folder
 from tl_jacobian.host.loading import quiet_host
 
 PROMPTS = models.prompts(5, 4, 6)
@@ -236,6 +238,7 @@ def test_factors_trains_probes_and_sets_noise_beside_a_clean_run(command, monkey
         ("missing --memory nan", 2, "--memory"),
         ("missing --steps 3", 2, "--steps"),
         ("logit missing", 2, "See tl-jacobian --help."),
+        ("", 2, "See tl-jacobian --help."),
         ("logits", 2, "Missing argument"),
         ("logits missing --histories 19", 2, "--histories"),
         ("logits missing", 1, "lower --max-tokens"),
@@ -289,6 +292,27 @@ def test_a_second_command_is_kept_out_of_a_folder_in_use(command, monkeypatch):
     command("first", "--out", "results", status=1)
     assert "another command is writing to results" in second[0]
     assert "far enough" in command("third", "--out", "results", status=1)
+
+
+@pytest.mark.any_host
+def test_output_that_cannot_hold_greek_loses_no_run(command, wordy, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(sys, "stdout", log := io.TextIOWrapper(io.BytesIO(), "cp1252"))
+        patch.setattr(Folder, "finish", lambda *_: None)
+        command("logits", "tiny", *SMALL_MATRIX, "--no-untrained")
+    assert rb"\u03b1 = " in log.buffer.getvalue()
+
+
+@pytest.mark.any_host
+def test_ctrl_c_ends_quietly_and_leaves_no_folder(command, monkeypatch, tmp_path, capsys):
+    def interrupt(*_, **__):
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(loading, "load_model", interrupt)
+    monkeypatch.setattr(sys, "argv", ["tl-jacobian", "tiny"])
+    with pytest.raises(SystemExit, match="130"):
+        cli.main()
+    assert (capsys.readouterr().err, names(tmp_path)) == ("", set())
 
 
 def test_our_warnings_reach_the_user_on_one_line_and_the_libraries_do_not(capsys, monkeypatch):

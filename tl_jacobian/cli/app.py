@@ -33,15 +33,16 @@ for _command in COMMANDS.values():
 
 def main() -> NoReturn:
     os.environ["MPLBACKEND"] = "Agg"
-    arguments = sys.argv[1:] or ["--help"]
-    if arguments[0] not in (*COMMANDS, "--help"):
-        arguments = ["jacobians", *arguments]
+    # On Windows, output that goes to a file is in a code page with no α.
+    sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
+    arguments = sys.argv[1:]
+    named = bool(arguments) and arguments[0] in (*COMMANDS, "--help")
     try:
-        sys.exit(app(arguments, PROGRAM, standalone_mode=False) or (0 if sys.argv[1:] else 2))
+        sys.exit(app(arguments if named else ["jacobians", *arguments], PROGRAM, standalone_mode=False) or 0)
     except UsageError as error:
-        command = f"{PROGRAM} {arguments[0]}" if arguments[0] == sys.argv[1] else PROGRAM
+        command = f"{PROGRAM} {arguments[0]}" if named and arguments[0] in COMMANDS else PROGRAM
         _fail(f"{error.format_message().rstrip('.')}. See {command} --help.", error.exit_code)
-    except (ValueError, TypeError, OSError, torch.OutOfMemoryError) as error:
+    except (ValueError, TypeError, OSError, torch.OutOfMemoryError, torch.distributed.DistError) as error:
         _fail(_in_options(str(error)), 1)
 
 
