@@ -1,7 +1,6 @@
 """The commands, run on tiny models. .ci/run runs them at full size."""
 
 import functools
-import io
 import logging
 import sys
 import warnings
@@ -17,7 +16,6 @@ from tests.support import models, reference, words
 from tl_jacobian import cli
 from tl_jacobian.cli import factors, jacobians, logits, options
 from tl_jacobian.cli import models as loading
-from tl_jacobian.cli.folder import Folder
 from tl_jacobian.host.loading import quiet_host
 
 PROMPTS = models.prompts(5, 4, 6)
@@ -48,6 +46,7 @@ def command(model, monkeypatch, tmp_path, capsys):
             cli.main()
         printed, errors = capsys.readouterr()
         assert stopped.value.code == status, errors
+        printed.encode("cp1252")  # What Windows uses for output that goes to a file. It has no Greek.
         if not status:
             return " ".join(printed.split())
         (line,) = errors.splitlines()
@@ -163,8 +162,8 @@ def test_logits_gives_the_exponent_beside_its_controls(command, wordy, tmp_path)
     ]
     found = [f"{exponent.value:.3f} ± {exponent.error:.3f}" for exponent in exponents]
     for said in (printed, (folder / "report.html").read_text("utf-8")):
-        assert f"9 likeliest tokens, α = {found[0]}, against {found[2]} in an untrained twin" in said
-        assert f"whole vocabulary, α = {found[1]}, against {found[3]} in an untrained twin" in said
+        assert f"9 likeliest tokens, the exponent is {found[0]}, against {found[2]} in an untrained twin" in said
+        assert f"whole vocabulary, the exponent is {found[1]}, against {found[3]} in an untrained twin" in said
     table = pd.read_csv(folder / "exponents.csv")
     assert table["exponent"].tolist() == pytest.approx([exponent.value for exponent in exponents])
 
@@ -180,11 +179,11 @@ def test_logits_says_when_the_text_is_too_little(command, wordy, tmp_path):
 @pytest.mark.parametrize(
     ("values", "claims"),
     [
-        ((0.7, 0.6, 0.4, 0.4), ["α is above ½ on both", "higher than the twin's on both"]),
-        ((0.3, 0.3, 0.6, 0.6), ["α is below ½ on both", "lower than the twin's on both"]),
+        ((0.7, 0.6, 0.4, 0.4), ["It is above ½ on both", "higher than the twin's on both"]),
+        ((0.3, 0.3, 0.6, 0.6), ["It is below ½ on both", "lower than the twin's on both"]),
         ((0.7, 0.51, 0.4, 0.5), ["does not settle which side", "does not settle whether"]),
         ((0.7, 0.3, 0.5, 0.5), ["does not settle which side", "does not settle whether"]),
-        ((0.7, 0.7, None, None), ["α is above ½ on both", "control was not run"]),
+        ((0.7, 0.7, None, None), ["It is above ½ on both", "control was not run"]),
         ((0.7, None, 0.4, None), ["vocabulary was not tried", "above ½ on these columns", "twin's on these columns"]),
     ],
 )
@@ -292,15 +291,6 @@ def test_a_second_command_is_kept_out_of_a_folder_in_use(command, monkeypatch):
     command("first", "--out", "results", status=1)
     assert "another command is writing to results" in second[0]
     assert "far enough" in command("third", "--out", "results", status=1)
-
-
-@pytest.mark.any_host
-def test_output_that_cannot_hold_greek_loses_no_run(command, wordy, monkeypatch):
-    with monkeypatch.context() as patch:
-        patch.setattr(sys, "stdout", log := io.TextIOWrapper(io.BytesIO(), "cp1252"))
-        patch.setattr(Folder, "finish", lambda *_: None)
-        command("logits", "tiny", *SMALL_MATRIX, "--no-untrained")
-    assert rb"\u03b1 = " in log.buffer.getvalue()
 
 
 @pytest.mark.any_host

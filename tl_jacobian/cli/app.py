@@ -33,8 +33,6 @@ for _command in COMMANDS.values():
 
 def main() -> NoReturn:
     os.environ["MPLBACKEND"] = "Agg"
-    # On Windows, output that goes to a file is in a code page with no α.
-    sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     arguments = sys.argv[1:]
     named = bool(arguments) and arguments[0] in (*COMMANDS, "--help")
     try:

@@ -36,10 +36,10 @@ FILES = (*MATRIX_FILES.values(), "exponents.csv", "exponents.png")
 HISTORY_TOKENS, FUTURE_TOKENS = 16, 3
 CHARACTERS_PER_TOKEN = (4, 8)  # The lengths of the snippets that are drawn. Those with too few tokens are dropped.
 READING = (
-    "The singular values fall as rank to the power −α. Above α = ½, the rank needed for a given relative error does "
-    "not grow with the sample. The error is a standard error, and a side of ½ is named only where α clears ½ by its "
-    "95% margin plus its drift from half the sample. The choice of columns can move α as much as training does. The "
-    "centred rank is the effective rank without the mean row, which holds most of the energy."
+    "The exponent says how fast the singular values fall with their rank. Above ½, the rank needed for a given "
+    "relative error does not grow with the sample. The error is a standard error, and a side of ½ is named only where "
+    "the exponent clears ½ by its 95% margin plus its drift from half the sample. The choice of columns can move it as "
+    "much as training does. The centred rank is the effective rank without the mean row."
 )
 
 
@@ -154,14 +154,14 @@ def answer(exponents: Mapping[Kind, Exponent], columns: int) -> str:
             sentences.append("The whole vocabulary was not tried, because the logits are not linear in the last state.")
             continue
         against = f", against {control.value:.3f} ± {control.error:.3f} in an untrained twin" if control else ""
-        sentences.append(f"{name}, α = {own.value:.3f} ± {own.error:.3f}{against}.")
+        sentences.append(f"{name}, the exponent is {own.value:.3f} ± {own.error:.3f}{against}.")
         sides.add(own.side)
         if control:
             clear = abs(own.value - control.value) > math.hypot(own.margin, control.margin)
             effects.add(("higher" if own.value > control.value else "lower") if clear else None)
     where = "on both choices of columns" if ("trained", "all") in exponents else "on these columns"
     side, effect = (next(iter(found)) if len(found) == 1 else None for found in (sides, effects))
-    sentences.append(f"α is {side} ½ {where}." if side else "This sample does not settle which side of ½ α is on.")
+    sentences.append(f"It is {side} ½ {where}." if side else "This sample does not settle which side of ½ it is on.")
     if not effects:
         sentences.append("The untrained control was not run.")
     elif effect:
