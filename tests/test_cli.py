@@ -169,6 +169,13 @@ def test_logits_gives_the_exponent_beside_its_controls(command, wordy, tmp_path)
 
 
 @pytest.mark.any_host
+def test_logits_leaves_out_the_whole_vocabulary_of_a_softcapped_model(command, wordy, monkeypatch):
+    monkeypatch.setattr(loading, "load_model", lambda *_, **__: words.build("gemma2"))
+    monkeypatch.setattr("tl_jacobian.cli.folder.report", lambda *_, **__: None)
+    assert "whole vocabulary was not tried" in command("logits", "tiny", *SMALL_MATRIX, "--no-untrained")
+
+
+@pytest.mark.any_host
 def test_logits_says_when_the_text_is_too_little(command, wordy, tmp_path):
     (tmp_path / "words.txt").write_text(words.texts(1, 12)[0])
     assert "Pass more text" in command("logits", "tiny", *SMALL_MATRIX, status=1)

@@ -12,11 +12,11 @@ SPECIAL = {"pad_token": "[pad]", "bos_token": "[bos]", "eos_token": "[eos]"}
 WORDS = [AWKWARD[n % len(AWKWARD)] + "abcdef"[n // len(AWKWARD)] for n in range(models.VOCAB - len(SPECIAL))]
 
 
-def build():
+def build(family="gpt2"):
     ids = {word: number for number, word in enumerate([*SPECIAL.values(), *WORDS])}
     inner = tokenizers.Tokenizer(tokenizers.models.WordLevel(ids, unk_token="[eos]"))
     inner.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
-    model = models.build("gpt2")
+    model = models.build(family)
     model.tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=inner, **SPECIAL)
     model.cfg.tokenizer_prepends_bos, model.cfg.default_prepend_bos = False, True
     return model

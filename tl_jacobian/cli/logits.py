@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -190,5 +191,6 @@ def _table(matrices: Mapping[Kind, LogitMatrix], exponents: Mapping[Kind, Expone
 def _spectra(matrices: Mapping[Kind, LogitMatrix], subject: str) -> Axes:
     ax = None
     for (weights, choice), matrix in matrices.items():
-        ax = matrix.spectrum.plot(ax, label=f"{weights}, {choice} tokens", fit=True)
+        unnamed = replace(matrix.spectrum, subject="")  # One line names the sample for all four.
+        ax = unnamed.plot(ax, label=f"{weights}, {choice} tokens", fit=True)
     return plotting.axes(ax, "rank", "singular value", "Spectra of the logit matrices", subject=subject)
