@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import re
 import sys
+from collections.abc import Callable
 from typing import Any, NoReturn
 
 import torch
@@ -15,7 +16,7 @@ from tl_jacobian.cli.jacobians import jacobians
 from tl_jacobian.cli.logits import logits
 
 PROGRAM = "tl-jacobian"
-COMMANDS = {"jacobians": jacobians, "logits": logits, "factors": factors}
+COMMANDS: dict[str, Callable[..., None]] = {"jacobians": jacobians, "logits": logits, "factors": factors}
 # typer does not export this class, which is click's in some releases and its own in others.
 UsageError: Any = typer.BadParameter.__base__
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from enum import Enum
 from functools import partial
 from pathlib import Path
@@ -68,7 +69,7 @@ def jacobians(
         raise ValueError(f"--position {position} is beyond the {max_tokens} tokens that --max-tokens keeps.")
     name, first = models.short_name(model, revision), models.is_first_process()
     settings: dict[str, Any] = {"position": position, "context": context.value, "max_tokens": max_tokens}
-    measure = partial(layer_jacobians, memory=memory, **settings)
+    measure: Callable[..., JacobianStack] = partial(layer_jacobians, memory=memory, **settings)
     with results_folder(out or Path(f"tl-jacobian-{name}"), FILES, overwrite, first) as folder:
         with models.loaded(model, revision, device, dtype) as loaded:
             run = partial(measure, distributed=dist.is_initialized(), progress=progress)

@@ -34,7 +34,7 @@ def write_csv(table: Shown | pd.DataFrame | pd.Series, path: PathLike) -> None:
     if not isinstance(frame, pd.DataFrame):
         raise TypeError(f"table must be a DataFrame, or a result with to_frame(), but got {type(table).__name__}.")
     frame = flat(frame)
-    rows = [frame.columns, *frame.itertuples(index=False)]
+    rows = [tuple(frame.columns), *frame.itertuples(index=False)]
     target = Path(path).expanduser()
     # Without a byte order mark Excel misreads all but ASCII, and with one Python's csv module misnames a column.
     encoding = "utf-8" if all(str(value).isascii() for row in rows for value in row) else "utf-8-sig"
@@ -45,4 +45,4 @@ def write_csv(table: Shown | pd.DataFrame | pd.Series, path: PathLike) -> None:
 def _cell(value: object) -> object:
     if isinstance(value, str):
         return f"'{value}" if FORMULA.match(value) else value
-    return "" if pd.isna(value) is True else value  # type: ignore[call-overload]
+    return "" if pd.isna(value) is True else value
