@@ -17,6 +17,7 @@ from matplotlib.figure import Figure
 import tl_jacobian as tj
 from tests.support import models, words
 from tl_jacobian.core.display import Shown, escaped, table_html
+from tl_jacobian.reporting.page import NO_FINDING
 
 pytestmark = pytest.mark.any_host
 
@@ -218,7 +219,7 @@ def test_every_kind_of_result_reports(wordy, shown, tmp_path, monkeypatch):
     for result, part in zip(results, parts, strict=True):
         assert f"<h2>{type(result).__name__}</h2>" in part
         assert escaped(result._answer() if isinstance(result, Shown) else repr(result)) in part
-        assert "How to read it" in part, type(result)
+        assert (NO_FINDING in part) == (type(result).__name__ in ("Checkpoint", "SavedToy")), type(result)
         assert not hasattr(result, "plot") or "<img" in part or "Plotly.newPlot" in part, type(result)
     exported = {kind for kind in subclasses(Shown) if kind.__name__ in tj.__all__} - {tj.Result}
     assert exported - set(map(type, results)) == set()

@@ -18,6 +18,7 @@ def build(family="gpt2"):
     inner.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
     model = models.build(family)
     model.tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=inner, **SPECIAL)
+    model.tokenizer.init_kwargs.update(name_or_path="words", add_bos_token=True)  # Or a twin's host would reload it.
     model.cfg.tokenizer_prepends_bos, model.cfg.default_prepend_bos = False, True
     return model
 

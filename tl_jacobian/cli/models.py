@@ -43,12 +43,12 @@ def loaded(model: str, revision: str | None, device: str | None, dtype: Precisio
 
 
 def twin_of(model: Any, seed: int) -> Any | None:
-    """An untrained twin, or a warning and None: a model that has no room for one still gets its own answer."""
+    """An untrained twin, or a warning and None: a model that cannot have one still gets its own answer."""
     try:
         size = sum(parameter.nbytes for parameter in model.parameters())
         check_fits("the untrained twin", size, "Pass --no-untrained.", Host(model).device)
         return untrained_twin(model, seed=seed)
-    except (ValueError, torch.OutOfMemoryError) as error:
+    except Exception as error:  # As in loading, each library has its own kinds.
         if dist.is_initialized():  # The other processes would wait for this one.
             raise
         warnings.warn(f"going on without the untrained control: {error}", stacklevel=1)

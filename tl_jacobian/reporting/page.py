@@ -14,6 +14,7 @@ from tl_jacobian.core.storage import PathLike, Savable
 from tl_jacobian.reporting import figures
 
 TABLE_ROWS = 500
+NO_FINDING = "It is kept for later work, and holds no finding of its own."
 
 
 def report(
@@ -55,8 +56,6 @@ def report(
 class _Stored(Shown):
     """What `load` can return that is not a measurement, such as a checkpoint."""
 
-    _reading = "This file holds no finding of its own."
-
     def __init__(self, stored: Savable) -> None:
         self.stored = stored
 
@@ -92,8 +91,7 @@ def _section(number: int, heading: str, result: Shown) -> str:
     if subject := result._subject():
         parts.append(f'<p class="subject">{escaped(subject)}</p>')
     parts.append(f'<p class="answer">{escaped(answer)}</p>')
-    if result._reading:
-        parts.append(f'<p class="reading"><strong>How to read it.</strong> {escaped(result._reading)}</p>')
+    parts.append(f'<p class="reading"><strong>How to read it.</strong> {escaped(result._reading or NO_FINDING)}</p>')
     if explorer := figures.explorer(result):
         parts.append(f'<div class="explorer">{explorer}</div>')
     if pictures := figures.pictures(result):
