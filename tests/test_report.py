@@ -219,7 +219,7 @@ def test_every_kind_of_result_reports(wordy, shown, tmp_path, monkeypatch):
     for result, part in zip(results, parts, strict=True):
         assert f"<h2>{type(result).__name__}</h2>" in part
         assert escaped(result._answer() if isinstance(result, Shown) else repr(result)) in part
-        assert (NO_FINDING in part) == (type(result).__name__ in ("Checkpoint", "SavedToy")), type(result)
+        assert (NO_FINDING in part) == (type(result).__name__ in ("Checkpoint", "SavedToy", "Sample")), type(result)
         assert not hasattr(result, "plot") or "<img" in part or "Plotly.newPlot" in part, type(result)
     exported = {kind for kind in subclasses(Shown) if kind.__name__ in tj.__all__} - {tj.Result}
     assert exported - set(map(type, results)) == set()
