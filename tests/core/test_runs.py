@@ -141,7 +141,7 @@ def test_two_processes_equal_one_and_stop_together(model, tmp_path):
 
     # An error in one process stops the other, early or late in the call, and both can go on to other work.
     assert (tmp_path / "late-1").read_text() == "OSError: the disk is gone"
-    assert (tmp_path / "late-0").read_text() == "RuntimeError: process 1 failed: OSError: the disk is gone"
+    assert (tmp_path / "late-0").read_text() == "DistError: process 1 failed: OSError: the disk is gone"
     assert int((tmp_path / "passes-0").read_text()) < 1000  # Its share of the prompts.
-    assert (tmp_path / "early-0").read_text().startswith("RuntimeError: process 1 failed: ValueError")
+    assert (tmp_path / "early-0").read_text().startswith("DistError: process 1 failed: ValueError")
     assert error(tj.load(tmp_path / "afterwards-0").matrices, tj.layer_jacobians(model, PROMPTS).matrices) < 1e-12

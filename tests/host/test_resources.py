@@ -1,4 +1,4 @@
-"""Precision, memory limits, and weights that cannot be read."""
+"""Precision, memory limits, and the weights and hosts that are refused."""
 
 import threading
 
@@ -138,4 +138,13 @@ def test_weights_that_cannot_be_read_are_refused_before_any_pass(model, change, 
     change(model)
     for call in [*CALLS, lambda model, _: tj.sample_from_model(model, 2, 2), lambda model, _: tj.untrained_twin(model)]:
         with pytest.raises(ValueError, match=cause):
+            call(model, PROMPTS)
+
+
+@pytest.mark.skipif(not models.BRIDGE, reason="it is about the bridge")
+@pytest.mark.parametrize("version", ["3.9.0", "4.0.0", "4.3.0rc1"])
+def test_an_older_bridge_is_refused(model, version, monkeypatch):
+    monkeypatch.setattr("tl_jacobian.host.versions.host_version", lambda: version)
+    for call in CALLS:
+        with pytest.raises(TypeError, match=r"Upgrade .*4\.5"):
             call(model, PROMPTS)

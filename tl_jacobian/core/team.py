@@ -64,7 +64,7 @@ class Team:
         dist.all_reduce(failures, group=self._group)
         if failures:
             self._has_stopped = True
-            raise RuntimeError(self._store.get(self._note).decode())
+            raise dist.DistError(self._store.get(self._note).decode())
 
     def fail(self, error: BaseException) -> None:
         if not self._has_stopped:

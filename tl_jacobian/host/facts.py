@@ -13,7 +13,7 @@ from tl_jacobian.core.checks import check_int
 from tl_jacobian.host.hooks import stands_in
 from tl_jacobian.host.sites import resid_site
 from tl_jacobian.host.taps import Tap
-from tl_jacobian.host.versions import has_bridge, host_class, host_version
+from tl_jacobian.host.versions import has_bridge, host_class, host_is_at_least, host_version
 
 
 def check_model(model: Any) -> None:
@@ -27,8 +27,10 @@ def check_model(model: Any) -> None:
     if is_bridge and not has_bridge():
         raise TypeError(
             f"the TransformerBridge of TransformerLens {host_version()} gives wrong answers with padding "
-            "and caches. Upgrade to transformer-lens 4, or load the model as a HookedTransformer."
+            "and caches. Upgrade to transformer-lens 4.5, or load the model as a HookedTransformer."
         )
+    if is_bridge and not host_is_at_least(4, 5):
+        raise TypeError(f"TransformerLens {host_version()} does not say how it scales logits. Upgrade it to 4.5.")
     hf_config = getattr(model.original_model, "config", None) if is_bridge else None
     if (
         model.cfg.attention_dir != "causal"

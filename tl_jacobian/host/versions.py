@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from functools import cache
 from importlib.metadata import version
 from typing import Any
@@ -12,9 +13,13 @@ def host_version() -> str:
     return version("transformer-lens")
 
 
+def host_is_at_least(*release: int) -> bool:
+    return tuple(map(int, re.findall(r"\d+", host_version()))) >= release
+
+
 def has_bridge() -> bool:
-    """Whether the installed TransformerLens has a bridge that we support."""
-    return int(host_version().split(".")[0]) >= 4
+    """Whether the installed TransformerLens loads models as bridges."""
+    return host_is_at_least(4)
 
 
 def host_class(value: Any) -> str | None:

@@ -201,7 +201,7 @@ class PromptJacobians(Shown):
 
         self._store.for_each(self._rows, "Ranks", measure)
         table = pd.DataFrame(sorted(rows), columns=["prompt", "layer", "effective_rank", "stable_rank"])
-        return PromptRanks(table, tally.routed(self.provenance, self._job.supplier.reasons))
+        return PromptRanks(table, tally.routed(self.provenance, self._job.supplier.reasons), d_model=self._job.d_in)
 
     def _product(self, vectors: Float[Tensor, "*batch vector width"], *, forward: bool) -> Tensor:
         """Each vector through each prompt's Jacobian, with `batch` broadcast against the prompts."""
