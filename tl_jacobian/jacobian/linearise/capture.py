@@ -18,6 +18,7 @@ from tl_jacobian.host.blocks import AnyTap, Block
 from tl_jacobian.host.freezing import thawed
 from tl_jacobian.host.layout import Layout
 from tl_jacobian.host.model import Host, StopPass
+from tl_jacobian.host.products import fast_linears
 from tl_jacobian.host.taps import BlockCall, Tap, on_call
 from tl_jacobian.jacobian.closed_form.activations import Activations
 from tl_jacobian.jacobian.linearise.audit import Effects, HookAudit
@@ -125,6 +126,7 @@ class Capture:
                     stack.enter_context(Tap(host.stream(layer)).attach(block_input.before_hooks, first=True))
             for layer in sorted({*self._inject, *self._layers, *(layer + 1 for layer in self._layers)}):
                 stack.enter_context(Tap(host.stream(layer)).attach(partial(self._at_stream, layer)))
+            stack.enter_context(fast_linears(host.modules if self._described else ()))
             for layer, block in self._described.items():
                 stack.enter_context(on_call(host.model.blocks[layer], partial(self._keep_call, layer)))
                 for tap in block.taps():
