@@ -168,7 +168,9 @@ def test_muon_updates_each_whole_matrix_on_every_host_by_the_plain_formula():
 @pytest.mark.parametrize(("family", "n_matrices"), [("gpt2", 6), ("llama", 7)])
 def test_muon_trains_every_block_matrix_of_another_model_and_leaves_frozen_ones(family, n_matrices):
     model, world = models.build(family), worlds.from_operators([[[1 / 49]]] * 49)
-    matrices = list(hidden_matrices(model))
+    model(torch.tensor([[1, 2]])).sum().backward()
+    # The bridge also lists GPT-2's joint QKV matrix, which the pass reads only as three parts.
+    matrices = [weight for weight in hidden_matrices(model) if weight.grad is not None]
     before = [weight.detach().clone() for weight in matrices]
     frozen = matrices[-1].requires_grad_(False)
     tj.train_on_world(model, world, optimizer="muon", steps=1, length=2)
