@@ -156,4 +156,5 @@ def _rank_figure(stack: JacobianStack, table: pd.DataFrame) -> Axes:
     for name in table.columns.difference(["from block", MEANS, "error"], sort=False):
         style = {"color": plotting.GREY, "linestyle": "--"} if name == "untrained" else {"linewidth": 1}
         plotting.curve_from_zero(ax, table["from block"], table[name], name, markersize=3, **style)
+    plotting.legend(ax, loc="upper center", bbox_to_anchor=(0.5, -0.13), ncols=3)  # The lines can fill the axes.
     return ax
