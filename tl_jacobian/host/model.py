@@ -20,7 +20,7 @@ from tl_jacobian.host.fingerprint import weight_processing, weights_checksum
 from tl_jacobian.host.hooks import ActiveHooks
 from tl_jacobian.host.layout import Layout, own_pass
 from tl_jacobian.host.state import OrdinaryTensors, exclusive, frozen, model_lock
-from tl_jacobian.host.taps import Edit, Tap, attached, replaced, switched
+from tl_jacobian.host.taps import Edit, OwnHook, Tap, attached, replaced, switched
 from tl_jacobian.host.versions import host_class, host_version
 
 if TYPE_CHECKING:  # Each host lacks the other's class, so a checker cannot be given either.
@@ -100,6 +100,8 @@ class Host(ModelFacts):
             options["use_cache"] = False
         with ExitStack() as stack:
             stack.enter_context(replaced(self._fused_gelus))
+            for block in self.model.blocks if len(self.devices) > 1 and not self.is_bridge else ():
+                stack.enter_context(block.register_forward_pre_hook(OwnHook(_bring_mask), with_kwargs=True))
             stack.enter_context(own_pass(layout or Layout.whole(*tokens.shape)))
             if torch.is_grad_enabled() or self._made_for_inference:
                 stack.enter_context(self.differentiating() if torch.is_grad_enabled() else OrdinaryTensors())
@@ -192,3 +194,8 @@ class Host(ModelFacts):
             or getattr(vars(module).get("act_fn"), "__name__", "") == "gelu_new"
         ]
         return [(module, name, fused) for module in likely if agree(getattr(module, name)(x), fused(x), 1e-6)]
+
+
+def _bring_mask(block: nn.Module, args: tuple[Any, ...], options: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+    """TransformerLens 2.18 leaves the mask on the first device, and then fails in the blocks on the others."""
+    return args, options | {"attention_mask": options["attention_mask"].to(args[0].device)}
