@@ -43,6 +43,7 @@ SLOW = {
     "parts": operators.parts,
     "operator-memory": operators.growth,
     "lens": lens.run,
+    "optimisers": factors.optimisers,
     "square": logits.square,
     "growth": scale.growth,
     "llama": scale.llama,

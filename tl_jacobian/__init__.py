@@ -13,7 +13,8 @@ from tl_jacobian.experiments.ablation import ChannelAblation, ablate_channel
 from tl_jacobian.experiments.communities import ResidualCommunities, residual_communities
 from tl_jacobian.experiments.decoding import ChannelTokens, decode_channel
 from tl_jacobian.experiments.features import ChannelOverlap, channel_overlap
-from tl_jacobian.experiments.follow import FollowedDirection, follow
+from tl_jacobian.experiments.follow import follow
+from tl_jacobian.experiments.followed import FollowedDirection
 from tl_jacobian.experiments.inverse import SmallestEdit, smallest_edit
 from tl_jacobian.experiments.maps import LayerMaps, layer_maps
 from tl_jacobian.experiments.response import SteeringResponse, steering_response

@@ -25,7 +25,7 @@ def test_every_result_reopens_unchanged(results, tmp_path):
 
 def test_every_result_prints_briefly_and_plots_with_labelled_axes(results):
     for name, result in results.items():
-        assert len(repr(result)) < 160, name
+        assert len(repr(result)) < 250, name  # An answer and its control, in two or three lines.
         if hasattr(result, "to_frame"):
             assert isinstance(result.to_frame(), pd.DataFrame)
         for method in (
