@@ -1,4 +1,4 @@
-"""The commands, run on tiny models. .ci/run runs them at full size."""
+"""The commands, run on tiny models. .ci/run also runs the installed one on GPT-2."""
 
 import functools
 import logging
@@ -258,6 +258,12 @@ def test_bad_input_gets_one_line_and_writes_nothing(command, tmp_path, arguments
     (tmp_path / "empty.txt").touch()
     assert message in command(*arguments.split(), status=status)
     assert names(tmp_path) == {"empty.txt"}
+
+
+@pytest.mark.any_host
+def test_too_little_memory_for_surgery_is_refused_before_the_jacobians(command, tmp_path):
+    assert "too little for surgery" in command("tiny", "--surgery", "--memory", "1e-6", status=1)
+    assert not list(tmp_path.rglob("*.safetensors"))
 
 
 @pytest.mark.any_host

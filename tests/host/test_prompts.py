@@ -119,3 +119,9 @@ def test_a_sample_that_cannot_fit_is_refused(model):
         tj.sample_from_model(model, 10**12, 4)
     with pytest.raises(ValueError, match="smaller n"):
         tj.sample_from_corpus(model, "cat " * 100, 10**12)
+
+
+@pytest.mark.parametrize("bos", [True, False])
+def test_a_twin_reads_text_as_its_model_does(model, bos):
+    with_tokenizer(model).cfg.default_prepend_bos = bos
+    assert read_prompts(Host(tj.untrained_twin(model)), TEXTS) == read_prompts(Host(model), TEXTS)

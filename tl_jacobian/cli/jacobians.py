@@ -16,12 +16,13 @@ from tl_jacobian.cli import models, options
 from tl_jacobian.cli.finding import Finding
 from tl_jacobian.cli.folder import Folder, results_folder
 from tl_jacobian.core import plotting
+from tl_jacobian.core.devices import CPU
 from tl_jacobian.core.display import Shown
 from tl_jacobian.host.model import Host
 from tl_jacobian.host.prompts import read_prompts
 from tl_jacobian.jacobian.api import layer_jacobians
 from tl_jacobian.jacobian.stack import JacobianStack
-from tl_jacobian.jacobian.surgery import schur_surgery
+from tl_jacobian.jacobian.surgery import schur_surgery, surgery_budget
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -73,7 +74,10 @@ def jacobians(
     with results_folder(out or Path(f"tl-jacobian-{name}"), FILES, overwrite, first) as folder:
         with models.loaded(model, revision, device, dtype) as loaded:
             run = partial(measure, distributed=dist.is_initialized(), progress=progress)
-            distinct = set(read_prompts(Host(loaded), texts, max_tokens=max_tokens))
+            host = Host(loaded)
+            if surgery and memory is not None:  # Refuse too little now, and not after the Jacobians.
+                surgery_budget(host.stream_width, CPU, memory)
+            distinct = set(read_prompts(host, texts, max_tokens=max_tokens))
             n_groups = groups if 1 < groups <= len(distinct) else None
             stack = run(loaded, texts, groups=n_groups, seed=seed, checkpoint=checkpoint)
             folder.save("stack.safetensors", stack)  # Now, so that it outlives any failure in what follows.
@@ -85,7 +89,7 @@ def jacobians(
         if not first:
             return
         alone = [measure(loaded, text, progress=False).cumulative_ranks() for text in texts[:singles] if len(texts) > 1]
-        del loaded  # The spectra need its room on an accelerator.
+        del loaded, host  # The spectra need its room on an accelerator.
 
         finding = _finding(stack, control, alone)
         typer.echo(finding.text("%.1f"))

@@ -68,7 +68,7 @@ def _processes(device: str | None) -> Iterator[str | None]:
         return
     if device in (None, "cuda") and torch.cuda.is_available():
         device = f"cuda:{int(os.environ['LOCAL_RANK']) % torch.cuda.device_count()}"
-    dist.init_process_group("gloo", timeout=timedelta(days=1))  # The sums are on the CPU, and shards can be uneven.
+    dist.init_process_group("gloo", timeout=timedelta(days=1))  # One process may still be downloading the model.
     try:
         yield device
         dist.barrier()  # Gloo can abort a process that exits straight after a reduction.

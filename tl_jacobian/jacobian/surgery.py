@@ -72,7 +72,7 @@ def schur_surgery(
     copies = {"trained": 1, **{str(control): draws if control == "random" else 1 for control in names}}
     n_products = sum(copies.values()) * len(orders) * len({*doses, *ANCHOR_DOSES})
     check_fits(f"surgery with {n_products:,} products", 1000 * n_products, "Pass fewer doses= or draws=.")
-    budget = _budget(stack, memory)
+    budget = surgery_budget(stack.matrices.shape[1], stack._device, memory)
     if untrained is not None:
         copies["untrained"] = 1
 
@@ -131,12 +131,11 @@ def _settings(stack: JacobianStack) -> dict[str, Any]:
     return {"first block": stack.start, "number of prompts": stack.n_prompts, **measured}
 
 
-def _budget(stack: JacobianStack, memory: float | None) -> int:
+def surgery_budget(d_model: int, device: torch.device, memory: float | None) -> int:
     """Bytes. There must be room for one product in double precision, in case single precision fails its check."""
-    d_model = stack.matrices.shape[1]
     least = needed_bytes(d_model, torch.complex128, Plan(n_layers=1, n_products=1))
-    check_fits(f"surgery at d_model = {d_model:,}", least, 'Free some, or use stack.to("cpu").', stack._device)
-    free = free_memory(stack._device)
+    check_fits(f"surgery at d_model = {d_model:,}", least, 'Free some, or use stack.to("cpu").', device)
+    free = free_memory(device)
     if memory is None:
         return max(least, free // 2)
     budget = 1e9 * check_between("memory", memory, 0, math.inf)
