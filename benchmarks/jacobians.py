@@ -82,7 +82,7 @@ def against_autograd(bench):
 def experts(bench):
     """Two random blocks of OLMoE's shape. Autograd takes as long for each prompt, so it is timed on two and scaled."""
     sizes = {"hidden_size": 2048, "intermediate_size": 1024, "num_experts": 64, "num_experts_per_tok": 8}
-    config = transformers.OlmoeConfig(**sizes, num_hidden_layers=2, vocab_size=1000, eos_token_id=2)
+    config = transformers.OlmoeConfig(**sizes, num_hidden_layers=2, vocab_size=1000, pad_token_id=None)
     config._attn_implementation = config._experts_implementation = "eager"  # Autograd's fastest on a CPU.
     torch.manual_seed(0)
     model = build_bridge_from_module(transformers.OlmoeForCausalLM(config), "OlmoeForCausalLM", hf_config=config).eval()

@@ -9,6 +9,7 @@ import torch
 import tl_jacobian as tj
 from tests.support import following, models, reference
 from tests.support.reference import error
+from tl_jacobian.host import products
 from tl_jacobian.jacobian.closed_form import algebra, assemble, attention, mixture, probe, reading
 
 PROMPTS = [[token % 40 for token in prompt] for prompt in models.prompts(7, 6, 4, 6, 5, 1)]
@@ -159,6 +160,18 @@ def test_a_wrong_description_or_derivative_costs_only_speed(part, monkeypatch):
     assert error(stack.matrices[0], derivatives(variant)[:4].mean(0)) < 1e-5
 
 
+@bridge_only
+def test_a_graph_free_pass_may_use_the_faster_product(monkeypatch):
+    model, shapes = models.build("neox", torch.float32), []
+    expected = reference.means(model, PROMPTS)[0][1]
+    monkeypatch.setattr(products, "LARGE_PRODUCT", 0)
+    monkeypatch.setattr(products, "times", lambda x, w, real=products.times: shapes.append(x.shape) or real(x, w))
+    before = models.state(model)
+    assert error(tj.layer_jacobians(model, PROMPTS, method="closed_form", **LAST).matrices[0], expected) < 1e-5
+    assert shapes
+    assert models.state(model) == before
+
+
 @pytest.mark.parametrize("variant", VARIANTS)
 def test_half_precision_keeps_the_closed_form(variant):
     closed, general = (
@@ -179,20 +192,23 @@ def test_a_gate_that_is_near_zero_by_chance_keeps_the_closed_form():
     assert tj.layer_jacobians(model, PROMPTS[0]).provenance.route == "closed_form"
 
 
-def test_a_token_whose_queries_and_keys_vanish_shows_no_rotation_and_is_still_right():
-    model = models.build("llama", torch.float32)
-    with model.hooks(
-        fwd_hooks=[("blocks.1.hook_resid_pre", lambda x, hook: x - x.detach() * (torch.arange(4) == 3)[:, None])]
-    ):
-        stack = tj.layer_jacobians(model, PROMPTS[2], **LAST)
-        assert error(stack.matrices[0], reference.derivative(model, PROMPTS[2], 1, 2)) < 1e-5
+def test_a_token_that_shows_no_rotation_takes_autograd_and_later_ones_do_not():
+    model, prompts = models.build("llama", torch.float32), [PROMPTS[0], PROMPTS[2]]
+    model.W_E.data[prompts[0][-1]] = 0
+    for name, parameter in model.blocks[0].named_parameters():
+        if name.rpartition(".")[2].lstrip("_").startswith("b"):
+            parameter.data.zero_()
+    with pytest.warns(tj.SlowRouteWarning, match="queries and keys are zero"):
+        stack = tj.layer_jacobians(model, prompts, stop=1)
+    assert stack.provenance.route == "autograd+closed_form"
+    assert error(stack.matrices, reference.means(model, prompts)[0][:1]) < 1e-5
 
 
 @pytest.mark.parametrize(
     ("site", "edit", "route"),
     [
         ("hook_expert_indices", lambda x, hook: x.clone(), "closed_form"),
-        ("hook_expert_indices", lambda x, hook: (x + 1) % 4, None),
+        ("hook_expert_indices", lambda x, hook: (x + 1) % 4, "autograd"),
         ("hook_expert_weights", lambda x, hook: x.detach(), "autograd"),
     ],
 )
@@ -202,4 +218,4 @@ def test_hooks_on_the_router_are_honoured(site, edit, route):
         stack = tj.layer_jacobians(model, PROMPTS[:2], **LAST)
         expected = torch.stack([reference.derivative(model, prompt, 1, 2) for prompt in PROMPTS[:2]]).mean(0)
     assert error(stack.matrices[0], expected) < 1e-5
-    assert route in (None, stack.provenance.route)
+    assert stack.provenance.route == route

@@ -19,6 +19,9 @@ from tl_jacobian.jacobian.closed_form.mlp import value_and_slopes
 
 PerKey = Float[Tensor, "prompt head pos"]
 
+# A mismatch that says nothing against the description. An untrained model's padding token has it.
+NO_ANGLE = "the rotation of a token whose queries and keys are zero"
+
 
 @dataclass(frozen=True)
 class PathReading:
@@ -93,6 +96,8 @@ def read_attention(
     query, key = own(attention.query, live.queries), attention.key and own(attention.key, keys)
     parts = [query, key] if key else [query]
     turns = measure_turns(attention.rotary, parts)
+    if turns[0].rotations is not None and turns[0].rotations.isnan().any():
+        activations.mismatches.insert(0, NO_ANGLE)
     for part, turn in zip(parts, turns):
         activations.expect("the queries and keys", turn.push(part.normed), part.live)
     sensitivity, sunk = _read_scores(attention, activations, query.live, keys, pattern)

@@ -116,7 +116,7 @@ def _with_scores(attention: Attention, live: Operands, activations: Activations)
     """The first row's scores are the bias alone. The second's differ from them by the scaled products."""
     assert live.scores is not None
     n_keys, d_head = live.keys.shape[2:]
-    last = live.scores[:, :, -1].to(activations.dtype)
+    last = live.scores[:, :, -1].to(activations.device, activations.dtype)
     # With a sink, each row has been shifted by its maximum. The sink's own score is the same in both.
     bias, scores = last if attention.sinks is None else last[..., :n_keys] - last[..., n_keys:]
     visible, added = live.pattern[0, :, -1] > 0, scores - bias

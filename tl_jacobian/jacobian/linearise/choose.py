@@ -7,6 +7,7 @@ from functools import partial
 
 from tl_jacobian.core.fallback import Failed, attempt
 from tl_jacobian.host.model import Host
+from tl_jacobian.jacobian.closed_form.attention import NO_ANGLE
 from tl_jacobian.jacobian.closed_form.operator import ClosedForm
 from tl_jacobian.jacobian.closed_form.reading import read_block
 from tl_jacobian.jacobian.linearise.capture import BlockPass
@@ -79,11 +80,11 @@ class Chooser:
             self._plan.reject(layer, _BY_HOOK, for_good=False)
             return None
         description, reject = self._plan.described[layer], partial(self._plan.reject, layer)
-        with attempt(reject):
+        with attempt(lambda reason: reject(reason, for_good=NO_ANGLE not in activations.mismatches)):
             ends = block.batch.token(block.stream), block.written
             stream, written = (x.to(activations.device, activations.dtype) for x in ends)
             readings = read_block(description, activations, stream, written, self._plan.freeze)
-            if activations.mismatches and not effects.editors:
+            if NO_ANGLE in activations.mismatches or (activations.mismatches and not effects.editors):
                 raise Failed(f"it does not reproduce {activations.mismatches[0]}")
             return ClosedForm(description, readings, tuple(effects.removed), reject)
         return None
