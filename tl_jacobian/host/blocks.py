@@ -158,7 +158,8 @@ class Branch:
 
     def taps(self) -> set[AnyTap]:
         core, norms = self.core, (self.before, self.after, self.inner, self.on_sum)
-        taps: set[AnyTap] = {linear.output for linear in core.linears} | {norm.input for norm in norms if norm}
+        taps: set[AnyTap] = {linear.output for linear in core.linears}
+        taps |= {norm.input for norm in norms if norm}
         taps |= {linear.latent.down.output for linear in core.linears if linear.latent}
         if isinstance(core, Attention):
             taps.add(core.operands)

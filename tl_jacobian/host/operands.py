@@ -72,9 +72,9 @@ class _Products(TorchFunctionMode):
             self._scores = args[0]
         elif func in _PRODUCTS:
             named = {name: value for name, value in kwargs.items() if not name.startswith("batch")}
-            *added, left, right = (*args, *(kwargs[name] for name in ("batch1", "batch2") if name in kwargs))
-            if left.ndim == right.ndim > 2:  # Not a product with a weight.
-                return func(*added, *self._see(left, right), **named)
+            given = [*args, *(kwargs[name] for name in ("batch1", "batch2") if name in kwargs)]
+            if len(given) > 1 and given[-2].ndim == given[-1].ndim > 2:  # Not a product with a weight.
+                return func(*given[:-2], *self._see(*given[-2:]), **named)
         return func(*args, **kwargs)
 
     def _see(self, left: Tensor, right: Tensor) -> tuple[Tensor, Tensor]:

@@ -61,7 +61,7 @@ class _Assembler:
         assert isinstance(reading, MixtureReading)
         if mixture.shared and reading.shared:
             maps, gate = [linear.map for linear in mixture.shared.linears], mixture.shared_gate
-            yield self._expert(maps, mixture.shared.out, gate and self._reads(gate.map), reading.shared)
+            yield self._expert(maps, mixture.shared.out, self._reads(gate.map) if gate else None, reading.shared)
         router = self._reads(mixture.router.logits.map)
         for index, (prompts, slots) in expert_uses(reading.chosen):
             expert, own = mixture.experts[index], map_tensors(lambda x: x[prompts, slots, None], reading.routed)  # noqa: B023
@@ -106,8 +106,8 @@ class _Assembler:
         """The `terms` write to the input of `out`, as the paths do."""
         weight, inner = self._written(out.weight().detach().to(self._dtype), 0), self.branch.inner
         for unit in self._removed(inner, self.reading.inner):
-            reads = [path.pull(unit) for path in paths] + [(unit @ x.mT) * read for x, read in terms]
-            terms = [*terms, (-unit, sum(reads[1:], reads[0]))]
+            pulls = [path.pull(unit) for path in paths] + [(unit @ writes.mT) * reads for writes, reads in terms]
+            terms = [*terms, (-unit, sum(pulls[1:], pulls[0]))]
         weight, columns = weight * inner.norm.gain if inner else weight, slice(None)
         if only_head is not None:
             width = weight.shape[1] // paths[0].n_heads

@@ -48,8 +48,9 @@ class AttentionReading:
 
     def paths(self, attention: Attention) -> list[tuple[Linear, PathReading]]:
         """Each path that there is, with the map that it starts from."""
-        key, value = attention.key, attention.value and attention.value.linear
-        linears = attention.query.linear, key and key.linear, key and key.common, value, value, attention.gate
+        key, common = (attention.key.linear, attention.key.common) if attention.key else (None, None)
+        value = attention.value.linear if attention.value else None
+        linears = attention.query.linear, key, common, value, value, attention.gate
         return [(linear, path) for linear, path in zip(linears, vars(self).values()) if linear and path]
 
 

@@ -49,7 +49,8 @@ def describe_blocks(host: Host, layers: Iterable[int], reject: Callable[[int, st
             with attempt(partial(reject, layer)):
                 if not block.taps() <= seen.keys():
                     raise Failed(failures[0] if failures else "the pass does not show all of its parts")
-                own = {tap: x for tap, x in seen.items() if tap in _taps(block)}
+                taps = _taps(block)
+                own = {tap: x for tap, x in seen.items() if tap in taps}
                 activations = Activations.of_every_token(own, tokens.numel(), host.dtype, block.device)
                 branches = tuple(_measured(branch, own, activations) for branch in block.branches)
                 described[layer] = replace(block, branches=branches)
@@ -88,7 +89,8 @@ def _probe(host: Host, tokens: Tensor, blocks: Mapping[int, Block], seen: dict[A
 def _known_factors(queries: Tensor, keys: Tensor) -> tuple[Tensor, Tensor]:
     """Queries and transposed keys whose products are zero in the first row, and `_known_products` in the second."""
     left, right = queries.new_zeros(queries.shape), keys.new_zeros(keys.shape)
-    left[..., 0], right[len(right) // ROWS :, ..., 0, :] = 1, _known_products(*keys.shape[-2:], keys)
+    left[..., 0] = 1
+    right[len(right) // ROWS :, ..., 0, :] = _known_products(keys.shape[-2], keys.shape[-1], keys)
     return left, right
 
 
@@ -209,7 +211,7 @@ def _with_router(mixture: Mixture, activations: Activations) -> Mixture:
 
     live, fits = apart_from_shared(activations.at(mixture.output).flatten()), []
     for form in ("softmax", "softmax of chosen", "sigmoid", "share of sigmoids"):
-        weights, _ = routing_weights(replace(router, form=form), logits, chosen)  # type: ignore[arg-type]
+        weights, _ = routing_weights(replace(router, form=form), logits, chosen)
         routed = apart_from_shared((weights[:, None] @ outputs).flatten())
         scale = float((routed @ live) / (routed @ routed)) if routed.any() else 1.0
         fits.append((float((scale * routed - live).norm()), form, _rounded(scale, activations.model_dtype)))
