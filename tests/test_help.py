@@ -21,8 +21,8 @@ CLASSES = {name: value for name, value in EXPORTS.items() if inspect.isclass(val
 ANALYSES = """ablate_channel attribute_rank compare_stacks convergence_curve cumulative_jacobian factor_subspaces
 fit_jacobian_lens fit_linear_generator fit_linear_generators fit_probe follow layer_jacobians layer_maps logit_matrix
 probe_factors prompt_jacobians residual_communities sample_from_model schur_surgery smallest_edit steering_response
-train_on_world channel_overlap""".split()  # noqa: SIM905
-MAIN_CALLS = [*ANALYSES, "ablate", "clamp", "decode_channel", "merge", "record_jacobians", "steer"]
+train_on_world channel_overlap decode_channel""".split()  # noqa: SIM905
+MAIN_CALLS = [*ANALYSES, "ablate", "clamp", "merge", "record_jacobians", "steer"]
 
 
 def callables():

@@ -35,7 +35,7 @@ MEMORY = {"mem_get_info": (2**32, 2**32), "memory_reserved": 0, "memory_allocate
 def _storage(tensor):
     while _functorch.is_functorch_wrapped_tensor(tensor):
         tensor = _functorch.get_unwrapped(tensor)
-    return None if tensor.is_mkldnn else tensor.untyped_storage()
+    return tensor.untyped_storage()
 
 
 def _home(tensor):
@@ -75,8 +75,6 @@ class FakeDevices(TorchFunctionMode):
         self._patches.enter_context(mock.patch("torch.Generator", _Generator))
         for name, value in MEMORY.items():
             self._patches.enter_context(mock.patch(f"torch.cuda.{name}", return_value=value))
-        for name, value in {"recommended_max_memory": 2**32, "current_allocated_memory": 0}.items():
-            self._patches.enter_context(mock.patch(f"torch.mps.{name}", return_value=value))
         return super().__enter__()
 
     def __exit__(self, *error):

@@ -113,7 +113,8 @@ def _cell(value: object) -> str:
         return ""
     if not isinstance(value, float | np.floating):
         return str(value)
-    return "" if np.isnan(value) else f"{value:.0f}" if 1e3 <= abs(value) < 1e9 else f"{value:.4g}"
+    number = float(value)
+    return "" if np.isnan(number) else f"{number:.0f}" if 1e3 <= abs(number) < 1e9 else f"{number:.4g}"
 
 
 def provenance_html(provenance: Provenance) -> str:

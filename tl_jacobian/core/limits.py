@@ -18,15 +18,12 @@ VERSION_1 = "memory.limit_in_bytes", "memory.usage_in_bytes", ("total_active_fil
 
 
 def free_memory(device: Device = "cpu") -> int:
-    """Bytes that a new tensor on this device could take."""
+    """Bytes that a new tensor on this device could take. MPS shares the machine's memory."""
     device = torch.device(device)
     if device.type == "cuda":
         cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
         return torch.cuda.mem_get_info(device)[0] + cached
-    rooms = [psutil.virtual_memory().available, *_room_in_control_groups(), *_room_in_address_space()]
-    if device.type == "mps":
-        rooms.append(torch.mps.recommended_max_memory() - torch.mps.current_allocated_memory())
-    return max(0, min(rooms))
+    return max(0, min([psutil.virtual_memory().available, *_room_in_control_groups(), *_room_in_address_space()]))
 
 
 def _room_in_control_groups() -> Iterator[int]:

@@ -15,6 +15,7 @@ from tl_jacobian.core.checks import check_int
 from tl_jacobian.core.devices import precise_device, widened
 from tl_jacobian.core.fallback import Failed, agree
 from tl_jacobian.core.result import Table
+from tl_jacobian.core.runs import progress_bar
 from tl_jacobian.core.subspace import Subspace
 from tl_jacobian.experiments.extremes import TOKEN_COLUMNS, extreme_tokens
 from tl_jacobian.experiments.plots import labelled, show_grid
@@ -90,7 +91,7 @@ class ChannelTokens(Table, tag="ChannelTokens"):
         return f"direction 0 runs from {first['suppresses']!r} to {first['promotes']!r}; {self._overlap()}"
 
 
-def decode_channel(model: Any, channel: Subspace | Tensor, *, top: int = 5) -> ChannelTokens:
+def decode_channel(model: Any, channel: Subspace | Tensor, *, top: int = 5, progress: bool = True) -> ChannelTokens:
     """Read each direction of an output subspace through the final norm's gain and the centred unembedding.
 
     The changes are for a unit step in the normalised stream, before any softcap.
@@ -99,6 +100,7 @@ def decode_channel(model: Any, channel: Subspace | Tensor, *, top: int = 5) -> C
         model: a TransformerBridge or HookedTransformer whose logits are a linear map of its final norm's output.
         channel: a subspace of the final stream, or a tensor whose rows span one.
         top: how many of the most promoted and most suppressed tokens to keep for each direction.
+        progress: show a progress bar.
 
     Returns:
         A `ChannelTokens`, with a row for each direction and place.
@@ -122,13 +124,19 @@ def decode_channel(model: Any, channel: Subspace | Tensor, *, top: int = 5) -> C
         if norm:
             through *= widened(norm.gain, device)[:, None]
         directions = through @ widened(span.basis, device)
-        effects = torch.cat([widened(rows[:, :-1]) @ directions for rows in readout.centred_blocks()]).T
-        gram = through.T @ readout.centred_gram()[:-1, :-1] @ through
+        parts, gram = [], torch.zeros_like(through)
+        with progress_bar(len(readout.weight), "Decoding", "token", progress) as bar:
+            for block in readout.centred_blocks():
+                rows = widened(block[:, :-1])
+                parts.append(rows @ directions)
+                gram.addmm_(rows.T, rows)
+                bar.update(len(rows))
+    effects, gram = torch.cat(parts).T, through.T @ gram @ through
     leading = Subspace(torch.linalg.eigh(gram).eigenvectors[:, -span.dim :])
 
     spell = partial(token_text, host)
-    rows = [(number, *row) for number, effect in enumerate(effects) for row in extreme_tokens(effect, top, spell)]
-    table = pd.DataFrame(rows, columns=["direction", *TOKEN_COLUMNS])
+    records = [(number, *row) for number, effect in enumerate(effects) for row in extreme_tokens(effect, top, spell)]
+    table = pd.DataFrame(records, columns=["direction", *TOKEN_COLUMNS])
     return ChannelTokens(table, host.provenance(0, at=span.site), span.overlap(leading), span.chance_overlap(leading))
 
 

@@ -12,7 +12,6 @@ from torch import Tensor
 
 from tl_jacobian.core.devices import converted, widened
 from tl_jacobian.core.fallback import Failed, agree, attempt
-from tl_jacobian.core.forward_mode import has_slope
 from tl_jacobian.core.products import times
 from tl_jacobian.host.identity import short_prompt
 from tl_jacobian.host.model import Host
@@ -131,12 +130,7 @@ class Readout:
         return converted(x, self.bias.device, self.bias.dtype)
 
     def logits(self, states: Float[Tensor, "... d_model"]) -> Float[Tensor, "... vocab"]:
-        states = self.beside_weights(states)
-        # `times` has no derivative, and would copy a transposed weight at every call.
-        if has_slope(states) or states.ndim < 2 or not self.wide_weight.is_contiguous():
-            logits = torch.nn.functional.linear(states, self.wide_weight, self.bias)
-        else:
-            logits = times(states, self.wide_weight).add_(self.bias)
+        logits = times(self.beside_weights(states), self.wide_weight).add_(self.bias)
         if self.scale != 1:
             logits *= self.scale
         return self.softcap * logits.div_(self.softcap).tanh_() if self.softcap else logits

@@ -21,11 +21,6 @@ def is_embedding(site: str) -> bool:
     return site_layer(site) is None and re.search(r"(?<!un)embed|rotary", site) is not None
 
 
-def precedes_cache(site: str) -> bool:
-    """Whether a pass reaches the site before it has written anything to its KV cache."""
-    return is_embedding(site) or (site_layer(site) == 0 and precedes_cache_write(site))
-
-
 def precedes_cache_write(site: str) -> bool:
     """Whether a block reaches the site before it writes its own keys and values."""
     inputs = r"hook_(in|resid_pre|attn_in|[qkv]|[qkv]_input)$"
