@@ -111,7 +111,7 @@ def legend_label(text: str) -> str:
 
 
 def legend(ax: Axes, **options: Any) -> None:
-    ax.legend(frameon=False, fontsize=8, **options)
+    ax.legend(edgecolor="none", framealpha=0.85, fontsize=8, **options)
 
 
 def colour_bar(ax: Axes, image: Any, label: str) -> None:
