@@ -7,6 +7,7 @@ import pytest
 import torch
 
 import tl_jacobian as tj
+from tests.jacobian.test_checks import bridge_only, changed
 from tests.support import following, models, reference
 from tests.support.reference import error
 from tl_jacobian.host import products
@@ -32,8 +33,9 @@ ON_HOOKED = {
     "unscaled scores": ("gpt2", {"use_attn_scale": False}),
     "experts": ("mixtral", {}),
 }
+if models.HAS_LENS:  # So new a host also has GPT-OSS.
+    ON_HOOKED["sinks"] = ("mixtral", {"original_architecture": "GptOssForCausalLM", "use_attention_sinks": True})
 VARIANTS = ON_THE_BRIDGE if models.BRIDGE else ON_HOOKED
-bridge_only = pytest.mark.skipif(not models.BRIDGE, reason="only the bridge has these families")
 
 
 @functools.cache
@@ -93,16 +95,6 @@ def test_a_head_is_held_constant_as_if_detached(variant):
     with model.blocks[1].attn.o.hook_in.register_forward_hook(detach_second_head):
         expected = torch.stack([reference.derivative(model, prompt, 1) for prompt in PROMPTS[:4]]).mean(0)
     assert table.set_index("part")["effective_rank"]["L1H1"] == pytest.approx(reference.effective_rank(expected), 1e-4)
-
-
-def changed(owner, name, change):
-    """A breakage: `change` is applied to what the function returns."""
-
-    def apply(patch):
-        real = getattr(owner, name)
-        patch.setattr(owner, name, lambda *args, **kwargs: change(real(*args, **kwargs)))
-
-    return apply
 
 
 def misread(name, **fields):
