@@ -81,6 +81,19 @@ def test_the_lens_keeps_its_closed_form(variant):
 
 
 @bridge_only
+def test_both_routes_find_the_same_heads_where_values_are_wider_than_the_host_thinks():
+    from tests.support import census
+
+    model = census.build("deepseek_v3", qk_nope_head_dim=8, qk_rope_head_dim=4, v_head_dim=8)
+    closed, general = (
+        tj.attribute_rank(model, PROMPTS[:2], heads=True, method=method, start=1).to_frame()
+        for method in ("closed_form", "autograd")
+    )
+    assert general["part"].tolist() == closed["part"].tolist() == ["attention", "mlp", "L1H0", "L1H1"]
+    assert general["effective_rank"].tolist() == pytest.approx(closed["effective_rank"].tolist(), rel=1e-4)
+
+
+@bridge_only
 @pytest.mark.parametrize(
     "variant", ["norms of the sum", "norms before the output maps", "latent attention", "gated heads"]
 )

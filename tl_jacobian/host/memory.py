@@ -22,8 +22,8 @@ def token_bytes(facts: ModelFacts) -> int:
 
 def batch_tokens(facts: ModelFacts, memory: float | None = None, extra_bytes: int = 0) -> int:
     """Tokens per forward pass, where each token also needs `extra_bytes`."""
-    # On a CPU, a batch is fastest while each activation stays under the 32 MB that malloc will reuse.
-    fastest = max(1024, 180_000_000 // token_bytes(facts)) if facts.device.type == "cpu" else 16_384
+    # On a CPU, larger batches lose more to page faults than they save.
+    fastest = max(1024, 60_000_000 // token_bytes(facts)) if facts.device.type == "cpu" else 16_384
     return max(1, min(fastest, 16_384, budget(facts, memory) // (token_bytes(facts) + extra_bytes)))
 
 

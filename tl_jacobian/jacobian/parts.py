@@ -204,12 +204,28 @@ def _by_hooks(job: Job, layer: int, heads: bool, memory: float | None) -> Iterat
         if _shape_if_editable(host, site, layer):
             yield name, mean_under(site, Tensor.detach)
     shape = _shape_if_editable(host, site := f"blocks.{layer}.attn.hook_z", layer) if heads else ()
-    for head in range(shape[2] if len(shape) == 4 else 0):
-        yield f"L{layer}H{head}", mean_under(site, partial(_detach_head, head))
+    n_heads = _count_heads(host, layer, shape) if len(shape) == 4 else 0
+    for head in range(n_heads):
+        yield f"L{layer}H{head}", mean_under(site, partial(_detach_head, head, n_heads))
 
 
-def _detach_head(head: int, z: Float[Tensor, "batch pos head d_head"]) -> Tensor:
-    return torch.where((torch.arange(z.shape[2], device=z.device) == head)[:, None], z.detach(), z)
+def _count_heads(host: Host, layer: int, z_shape: tuple[int, ...]) -> int:
+    """From the pattern. The bridge cuts hook_z by the width of a query, and a value can be wider or narrower."""
+    shapes: list[torch.Size] = []
+    if host.has_point(site := f"blocks.{layer}.attn.hook_pattern"):
+        with host.unhooked(), host.tap(site).attach(lambda pattern: shapes.append(pattern.shape)):
+            stream_reader(host, layer + 1)(short_prompt(host))
+    if shapes and len(shapes[0]) == 4 and z_shape[2] * z_shape[3] % shapes[0][1] == 0:
+        return shapes[0][1]
+    if not shapes and z_shape[2] == host.cfg.n_heads:
+        return z_shape[2]
+    raise ValueError(f"the heads of layer {layer} of {host.name} cannot be told apart at hook_z. Drop heads=True.")
+
+
+def _detach_head(head: int, n_heads: int, z: Float[Tensor, "batch pos part width"]) -> Tensor:
+    by_head = z.reshape(*z.shape[:2], n_heads, -1)
+    chosen = (torch.arange(n_heads, device=z.device) == head)[:, None]
+    return torch.where(chosen, by_head.detach(), by_head).view(z.shape)
 
 
 def _shape_if_editable(host: Host, site: str, layer: int) -> tuple[int, ...]:
