@@ -13,6 +13,7 @@ import pytest
 import torch
 from matplotlib import pyplot
 from matplotlib.figure import Figure
+from playwright.sync_api import expect
 
 import tl_jacobian as tj
 from tests.support import models, words
@@ -184,6 +185,8 @@ def test_a_traces_slider_steps_through_the_distributions(page, shown):
 
     def check(step):
         rows = steps.get_group(step)
+        # The slider's label changes before the bars are redrawn.
+        expect(figure.locator("g.xtick")).to_contain_text([token.strip() for token in rows["token"]], timeout=30_000)
         ticks = figure.locator("g.xtick").all_text_contents()
         assert [tick.strip("“” ") for tick in ticks] == [token.strip() for token in rows["token"]]
         text = hover(page, figure.locator(".barlayer .point").first, 0.5, 0.5)
