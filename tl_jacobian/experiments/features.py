@@ -55,7 +55,7 @@ class ChannelOverlap(Table, tag="ChannelOverlap"):
         ax.hlines(names, low, high, color=dots.get_color(), alpha=0.3, linewidth=8, label=name)
         ax.set_xlim(0, 1.05 * ax.dataLim.x1)
         ax.set_ylim(ax.dataLim.y1 + 0.5, -0.5)
-        plotting.legend(ax, loc="upper center", bbox_to_anchor=(0.5, -0.15), ncols=2)  # Every row can be full.
+        plotting.legend(ax, loc="upper left", bbox_to_anchor=(1, 1))  # Every row can be full.
         return ax
 
     def _answer(self) -> str:
