@@ -168,3 +168,24 @@ def test_dropout_is_off_while_measuring_and_back_on_after(model):
     before = models.state(model)
     assert error(tj.layer_jacobians(model, PROMPTS).matrices, expected) < 1e-9
     assert models.state(model) == before
+
+
+@pytest.mark.parametrize(
+    ("name", "site", "route"),
+    [
+        ("llama", "attn.hook_pattern", "autograd"),
+        ("llama", "ln2.hook_scale", "autograd"),
+        ("mixtral", "mlp.hook_expert_weights", "autograd"),
+        ("llama", "hook_resid_mid", "closed_form"),
+        ("llama", "hook_mlp_out", "closed_form"),
+        ("llama", "mlp.hook_post", "closed_form"),
+        ("llama", "hook_resid_post", "closed_form"),
+    ],
+)
+def test_in_half_precision_a_constant_keeps_the_closed_form_only_where_it_cannot_change_it(name, site, route):
+    model, skip = models.build(name, torch.bfloat16), torch.eye(16)
+    with model.hooks(fwd_hooks=[(f"blocks.1.{site}", lambda x, hook: x + 0.03)]):
+        stack = tj.layer_jacobians(model, PROMPTS[0], start=1, stop=2)
+        expected = reference.jacobian(model, PROMPTS[0], 1, 2).float()
+    assert stack.provenance.route == route
+    assert error(stack.matrices[0] - skip, expected - skip) < 0.02

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import tl_jacobian as tj
-from tests.support import reference
+from tests.support import models, reference
 from tests.support.models import vector
 from tl_jacobian.jacobian.cumulative import END_TO_END
 from tl_jacobian.jacobian.groups import Groups
@@ -130,3 +130,27 @@ def test_labels_that_read_alike_and_matrices_that_are_not_finite_are_refused():
         tj.compare_stacks({1: grouped(), "1": grouped()})
     with pytest.raises(ValueError, match="NaN"):
         tj.JacobianStack(torch.full((1, 2, 2), torch.nan, dtype=torch.complex64))
+
+
+def test_an_answer_says_which_product_it_is_of(model):
+    prompts = models.prompts(4, 5)
+    whole, last = tj.layer_jacobians(model, prompts), tj.layer_jacobians(model, prompts, start=3, position=0)
+    assert "at token" not in repr(whole)
+    assert "at token 0" in repr(last)
+    assert "product of blocks 0 to 3: a" in repr(tj.compare_stacks({"a": whole, "b": whole}))
+    mixed = repr(tj.compare_stacks({"a": dataclasses.replace(whole, chains=False), "b": last}))
+    assert "(blocks 0 to 3, not a derivative)" in mixed
+    assert "(block 3, at token 0)" in mixed
+    assert "block 3" in repr(tj.convergence_curve(model, prompts, start=3))
+    assert "block 3" in repr(tj.schur_surgery(last, doses=[0], controls=()))
+
+
+def test_surgery_refuses_a_twin_that_was_not_frozen_alike(model):
+    frozen, plain = (tj.layer_jacobians(model, [1, 2], freeze=kinds) for kinds in ("norms", ()))
+    with pytest.raises(ValueError, match="differ in freeze"):
+        tj.schur_surgery(frozen, untrained=plain)
+
+
+def test_a_zero_product_can_be_reported(tmp_path):
+    tj.report(tj.JacobianStack(torch.zeros(2, 4, 4)), tmp_path / "zero.html")
+    assert "effective rank 0.0" in (tmp_path / "zero.html").read_text("utf-8")

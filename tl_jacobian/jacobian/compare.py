@@ -21,7 +21,7 @@ from tl_jacobian.host.model import Host
 from tl_jacobian.host.prompts import Position, Prompts, read_prompts, resolve_position
 from tl_jacobian.jacobian import plots
 from tl_jacobian.jacobian.api import layer_jacobians
-from tl_jacobian.jacobian.cumulative import describe_subject
+from tl_jacobian.jacobian.cumulative import describe_blocks, describe_options, describe_subject
 from tl_jacobian.jacobian.request import Context, Freeze, Method
 from tl_jacobian.jacobian.stack import JacobianStack
 
@@ -35,11 +35,12 @@ class StackComparison(Table, tag="StackComparison"):
     """What `compare_stacks` gives. Its table has each stack's `profile()`, under a `label` column.
 
     If any stack has groups, a `rank_error` column has the standard error of its cumulative rank. By label, `sources`
-    has each stack's provenance, and `widths` its d_model.
+    has each stack's provenance, and `widths` its d_model. The products of the `unchained` stacks are not derivatives.
     """
 
     sources: dict[str, Provenance]
     widths: dict[str, int] = field(default_factory=dict)
+    unchained: tuple[str, ...] = ()
 
     _reading: ClassVar[str] = (
         "Each line is one stack's effective rank from a block to the end. The rank grows with the number of prompts, "
@@ -79,11 +80,21 @@ class StackComparison(Table, tag="StackComparison"):
         return _first_few(list(dict.fromkeys(source.subject() for source in self.sources.values())), 2)
 
     def _answer(self) -> str:
-        ranks = []
-        for label, table in self._profiles().items():
+        ranks, profiles = [], self._profiles()
+        kinds = {
+            label: describe_blocks(range(table["layer"].min(), table["layer"].max() + 1))
+            + describe_options(self.sources[label])
+            + ", not a derivative" * (label in self.unchained)
+            for label, table in profiles.items()
+        }
+        shared = set(kinds.values()) if len(set(kinds.values())) == 1 else None
+        for label, table in profiles.items():
             error = "" if (errors := _errors(table)) is None else f" ± {errors.iloc[0]:.1f}"
-            ranks.append(f"{label} {table['cumulative_effective_rank'].iloc[0]:.1f}{error}")
-        return f"effective rank of the whole product: {_first_few(ranks, 4)}"
+            ranks.append(
+                f"{label} {table['cumulative_effective_rank'].iloc[0]:.1f}{error}"
+                + ("" if shared else f" ({kinds[label]})")
+            )
+        return f"effective rank of the product{f' of {shared.pop()}' if shared else ''}: {_first_few(ranks, 4)}"
 
     def _plots(self) -> Iterator[Axes]:
         yield self.plot()
@@ -128,7 +139,8 @@ def compare_stacks(stacks: Mapping[Any, JacobianStack], *, progress: bool = True
     table = pd.concat(profiles, names=["label"]).reset_index("label").reset_index(drop=True)
     sources = {label: stack.provenance for label, stack in named.items()}
     widths = {label: stack.matrices.shape[1] for label, stack in named.items()}
-    return StackComparison(table, Provenance(", ".join(sources)), sources, widths)
+    unchained = tuple(label for label, stack in named.items() if not stack.chains)
+    return StackComparison(table, Provenance(", ".join(sources)), sources, widths, unchained)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -165,7 +177,8 @@ class Convergence(Table, tag="Convergence"):
 
     def _answer(self) -> str:
         sizes, ranks = self.table["n_prompts"].tolist(), self.table["effective_rank"].tolist()
-        answer = f"effective rank {ranks[-1]:.1f} of {self.stack.matrices.shape[1]:,}"
+        what = describe_blocks(self.stack.layers) + ", not a derivative" * (not self.stack.chains)
+        answer = f"{what}, effective rank {ranks[-1]:.1f} of {self.stack.matrices.shape[1]:,}"
         # The last step can be a single prompt, which would make any curve look settled.
         halves = [(size, rank) for size, rank in zip(sizes, ranks) if 2 * size <= sizes[-1]]
         return answer + "".join(f", against {rank:.1f} on {count(size, 'prompt')}" for size, rank in halves[-1:])

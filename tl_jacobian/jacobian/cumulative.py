@@ -174,8 +174,9 @@ def describe_subject(provenance: Provenance) -> str:
 
 def describe_options(provenance: Provenance) -> str:
     """The options that make a Jacobian other than the usual one, each after a comma."""
-    options, source = provenance.options, provenance.options.get("source")
+    options, source, position = provenance.options, *map(provenance.options.get, ("source", "position"))
     notes = {
+        "at chosen tokens" if position == "per prompt" else f"at token {position}": position not in (None, -1),
         "isolated context": options.get("context") == "isolated",
         {"all": "from all tokens", "per prompt": "from chosen tokens"}.get(str(source), f"from token {source}"): source
         is not None,

@@ -124,15 +124,15 @@ def cumulative_spectra(
     drawn = [line.get_color() for line in ax.lines if line.get_gid() == str(layers)]
     colours = drawn or plotting.depth_colours(ax, layers, "first block in the product")
     for spectrum, colour in zip(spectra, colours):
-        values = (spectrum.values / spectrum.values[0]).numpy()
+        values = (spectrum.values / (spectrum.values[0] or 1)).numpy()
         line = plotting.line_style(style, color=colour, linestyle="-", gid=str(layers))
         ax.plot(range(1, len(values) + 1), values, **line)
     if label:
         ax.lines[-len(spectra)].set_label(plotting.legend_label(label))
         plotting.legend(ax, loc="lower left")
+    ax.set_ylim(max(1e-4, 0.8 * min(1, ax.dataLim.minposy)), 1.3)  # A zero product has no positive value.
     plotting.log_scale(ax, "x")
     plotting.log_scale(ax, "y")
-    ax.set_ylim(max(1e-4, 0.8 * ax.dataLim.minposy), 1.3)
     return ax
 
 

@@ -127,7 +127,7 @@ def _settings(stack: JacobianStack) -> dict[str, Any]:
     """What the rank depends on besides the weights. A stack of the user's own matrices does not say."""
     if not stack.n_prompts:
         return {}
-    measured = {name: stack.provenance.options.get(name) for name in ("context", "position")}
+    measured = {name: stack.provenance.options.get(name) for name in ("context", "position", "freeze")}
     return {"first block": stack.start, "number of prompts": stack.n_prompts, **measured}
 
 

@@ -21,6 +21,16 @@ from tl_jacobian.host.model import Host
 from tl_jacobian.host.taps import Tap, has_backward_hooks, on_call
 from tl_jacobian.jacobian.linearise.graph import is_input
 
+# What is added here is only summed or multiplied by a weight, or else meets a norm, whose input is read from the pass.
+ADDITIVE_SITES = (
+    "hook_resid_pre",
+    "hook_resid_mid",
+    "hook_resid_post",
+    "hook_attn_out",
+    "hook_mlp_out",
+    "mlp.hook_post",
+)
+
 
 @dataclass
 class Effects:
@@ -42,7 +52,7 @@ class HookAudit:
     """Watches the hooks during one pass. A hook counts for the block in which it runs, whatever its name."""
 
     def __init__(self, host: Host, stack: ExitStack, between_blocks: Callable[[], bool]) -> None:
-        self._between_blocks = between_blocks
+        self._host, self._between_blocks = host, between_blocks
         self._everywhere = [hook for hook in host.hooks.all if hook.site == EVERY_MODULE]
         self._effects = Effects()
         self.editors: list[Hook] = list(self._everywhere)
@@ -82,6 +92,17 @@ class HookAudit:
         stack.enter_context(on_call(module, enter))
         stack.enter_context(Tap(module).attach(leave))
 
+    def _hides_constants(self, point: nn.Module) -> bool:
+        """Whether a constant that is added at this point could change the block's formula unseen.
+
+        One at a pattern, a norm's scale or a router's weights does change it, and half precision is too coarse to tell.
+        """
+        host = self._host
+        if not host.is_half or self._between_blocks():
+            return False
+        sites = (f"blocks.{layer}.{name}" for layer in range(host.n_layers) for name in ADDITIVE_SITES)
+        return not any(host.has_point(site) and host.point(site) is point for site in sites)
+
     def _notice(self, activation: Any) -> None:
         self.retaining += [x for x in tree_leaves(activation) if isinstance(x, Tensor) and x.retains_grad]
 
@@ -119,7 +140,7 @@ class HookAudit:
             elif not _adds_a_constant(y, edge):
                 self._note(writers, self._effects.nonlinear)
             elif not (untouched and isinstance(y, Tensor) and y.is_set_to(x)):  # The bridge returns views.
-                self._note(writers)
+                self._note(writers, self._effects.opaque if self._hides_constants(module) else None)
 
         for hook in hooks:
             stack.enter_context(hook.wrapped(partial(call, hook)))
