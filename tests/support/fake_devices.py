@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 from torch._C import _functorch
 from torch.overrides import TorchFunctionMode
-from torch.utils._device import _device_constructors
+from torch.utils import _device
 from torch.utils._pytree import tree_leaves
 
 CPU = torch.device("cpu")
@@ -89,8 +89,8 @@ class FakeDevices(TorchFunctionMode):
             return self._move(name, *args, **kwargs)
         if name == "grad":
             return self._grad(func, args, kwargs)
-        if self.default and func in _device_constructors() and kwargs.get("device") is None:
-            kwargs["device"] = self.default
+        if self.default and func in _device._device_constructors() and kwargs.get("device") is None:
+            kwargs["device"] = _device.CURRENT_DEVICE or self.default  # `with torch.device(...)` overrides a default.
         given = _tensors((args, kwargs))
         if name in ("__getitem__", "__setitem__"):
             device = self._indexed(name, args)

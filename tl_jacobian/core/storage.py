@@ -83,7 +83,7 @@ def load(path: PathLike) -> Savable:
     if not location.is_file():
         raise FileNotFoundError(f"there is no file at {location}.")
     try:
-        with safe_open(location, "pt") as file, torch.inference_mode(False):
+        with safe_open(location, "pt") as file, torch.inference_mode(False), torch.device("cpu"):
             metadata = file.metadata() or {}
             if METADATA_KEY not in metadata:
                 raise ValueError(f"{location} is a safetensors file, but tl_jacobian did not write it.")
