@@ -108,7 +108,7 @@ class BranchMap:
         if self.out.numel() < LARGE_WEIGHT:
             return matrices.baddbmm_(self.out.expand(len(matrices), -1, -1), self.rows())
         for prompt, matrix in enumerate(matrices):
-            matrix.addmm_(self.out, self.select(slice(prompt, prompt + 1)).rows()[0])
+            matrix += times(self.out, self.select(slice(prompt, prompt + 1)).rows()[0].T)
         return matrices
 
     def sum(self) -> Float[Tensor, "d_model d_model"]:
