@@ -8,6 +8,8 @@ if TYPE_CHECKING:
     import pandas as pd
     from matplotlib.axes import Axes
     from matplotlib.figure import Figure
+    from matplotlib.image import AxesImage
+    from numpy.typing import ArrayLike
 
 # The Okabe-Ito palette, which stays distinct under the common kinds of colour blindness.
 COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000", "#F0E442")
@@ -91,6 +93,18 @@ def line_style(style: dict[str, Any], **defaults: Any) -> dict[str, Any]:
     from matplotlib import cbook, lines
 
     return cbook.normalize_kwargs(defaults, lines.Line2D) | cbook.normalize_kwargs(style, lines.Line2D)
+
+
+def show_grid(ax: Axes, values: ArrayLike, style: dict[str, Any], **defaults: Any) -> AxesImage:
+    """`imshow`, with the user's keywords over our `defaults`. matplotlib refuses limits beside a norm."""
+    rivals = ("vmin", "vmax") if "norm" in style else ("norm",) if {"vmin", "vmax"} & style.keys() else ()
+    options: dict[str, Any] = {"aspect": "auto", **{k: v for k, v in defaults.items() if k not in rivals}, **style}
+    return ax.imshow(values, **options)
+
+
+def labelled(label: str, text: str) -> str:
+    """A title or a legend's entry, after the user's label if there is one."""
+    return f"{label}: {text}" if label else text
 
 
 def literal(text: str) -> str:

@@ -18,7 +18,6 @@ from tl_jacobian.core.result import Table
 from tl_jacobian.core.runs import progress_bar
 from tl_jacobian.core.subspace import Subspace
 from tl_jacobian.experiments.extremes import TOKEN_COLUMNS, extreme_tokens
-from tl_jacobian.experiments.plots import labelled, show_grid
 from tl_jacobian.host.identity import short_prompt
 from tl_jacobian.host.model import Host
 from tl_jacobian.host.parts import Norm, value_tolerance
@@ -60,7 +59,7 @@ class ChannelTokens(Table, tag="ChannelTokens"):
         n_directions, top = self.table["direction"].nunique(), self.table["place"].nunique()
         if ax is None:
             ax = plotting.panels(1, 1, (2.5 + 2.1 * top, 1.6 + 0.36 * n_directions))[1][0]
-        title = labelled(label, self._overlap().capitalize())
+        title = plotting.labelled(label, self._overlap().capitalize())
         plotting.axes(ax, "suppressed tokens, then promoted tokens", "direction", title, subject=self._subject())
 
         def grid(low: str, high: str) -> Any:
@@ -69,7 +68,7 @@ class ChannelTokens(Table, tag="ChannelTokens"):
 
         effects = grid("suppression", "promotion")
         limit = abs(effects).max()
-        image = show_grid(ax, effects, style, cmap=plotting.DIVERGING, vmin=-limit, vmax=limit)
+        image = plotting.show_grid(ax, effects, style, cmap=plotting.DIVERGING, vmin=-limit, vmax=limit)
         shades = image.to_rgba(effects)[..., :3] @ [0.3, 0.6, 0.1]
         for row, tokens in enumerate(grid("suppresses", "promotes")):
             for column, token in enumerate(tokens):

@@ -16,7 +16,6 @@ from tl_jacobian.core.result import Table
 from tl_jacobian.core.runs import progress_bar
 from tl_jacobian.core.subspace import Subspace, as_subspace
 from tl_jacobian.core.uncertainty import p_value
-from tl_jacobian.experiments.plots import labelled
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -49,9 +48,11 @@ class ChannelOverlap(Table, tag="ChannelOverlap"):
         plotting.axes(ax, "overlap (mean squared cosine)", "feature", title, subject=self._subject())
         names = [plotting.literal(name) for name in table["feature"]]
         look = plotting.line_style(style, marker="o", linestyle="", clip_on=False)
-        (dots,) = ax.plot(table["overlap"], names, label=plotting.legend_label(labelled(label, "measured")), **look)
+        (dots,) = ax.plot(
+            table["overlap"], names, label=plotting.legend_label(plotting.labelled(label, "measured")), **look
+        )
         low, high = (table["chance"] + sign * 2 * table["chance_spread"] for sign in (-1, 1))
-        name = plotting.legend_label(labelled(label, "chance ± 2 s.d."))
+        name = plotting.legend_label(plotting.labelled(label, "chance ± 2 s.d."))
         ax.hlines(names, low, high, color=dots.get_color(), alpha=0.3, linewidth=8, label=name)
         ax.set_xlim(0, 1.05 * ax.dataLim.x1)
         ax.set_ylim(ax.dataLim.y1 + 0.5, -0.5)

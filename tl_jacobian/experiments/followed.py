@@ -13,7 +13,6 @@ import pandas as pd
 from tl_jacobian.core import interactive, plotting
 from tl_jacobian.core.checks import check_choice, check_int
 from tl_jacobian.core.result import Table
-from tl_jacobian.experiments.plots import labelled, show_grid
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -77,13 +76,13 @@ class FollowedDirection(Table, tag="FollowedDirection"):
         n_tokens, layers = len(grid.tokens), grid.layers
         if ax is None:
             ax = plotting.panels(1, 1, (min(16, max(6, 2.5 + 0.25 * n_tokens)), 4.6))[1][0]
-        plotting.axes(ax, "token", "after block", labelled(label, grid.title), subject=self._subject())
+        plotting.axes(ax, "token", "after block", plotting.labelled(label, grid.title), subject=self._subject())
         colours: dict[str, Any] = {"cmap": plotting.DIVERGING, "vmin": -1, "vmax": 1}
         if value == "gain":
             colours = {"cmap": plotting.SEQUENTIAL} | ({"norm": "log"} if grid.is_wide else {"vmin": 0})
         extent = (-0.5, n_tokens - 0.5, layers[0] - 0.5, layers[-1] + 0.5)
         ax.set_facecolor(_UNREACHED)
-        image = show_grid(ax, getattr(grid, value), style, origin="lower", extent=extent, **colours)
+        image = plotting.show_grid(ax, getattr(grid, value), style, origin="lower", extent=extent, **colours)
         ax.set_xticks(grid.ticks, [plotting.literal(grid.tokens[tick]) for tick in grid.ticks], rotation=90, fontsize=8)
         ax.set_yticks(layers[:: 1 + len(layers) // 20])
         plotting.colour_bar(ax, image, _NAMES[value])

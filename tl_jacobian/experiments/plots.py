@@ -4,29 +4,13 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any
 
-import numpy as np
-
 from tl_jacobian.core import plotting
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
-    from matplotlib.image import AxesImage
     from numpy.typing import ArrayLike
 
 _DASHES = (("-", "o"), ("--", "s"), (":", "^"))
-
-
-def labelled(label: str, text: str) -> str:
-    """A title or a legend's entry, after the user's label if there is one."""
-    return f"{label}: {text}" if label else text
-
-
-def show_grid(ax: Axes, values: np.ndarray, style: dict[str, Any], **defaults: Any) -> AxesImage:
-    """`imshow`, with the user's keywords over our `defaults`."""
-    if "norm" in style:  # matplotlib refuses limits beside a norm.
-        defaults = {name: value for name, value in defaults.items() if name not in ("vmin", "vmax")}
-    options: dict[str, Any] = {"aspect": "auto", **defaults, **style}
-    return ax.imshow(values, **options)
 
 
 class Series:
@@ -45,7 +29,7 @@ class Series:
             self._ax.errorbar(x, y, error, fmt="none", linestyle="", color=self.colour, elinewidth=1, capsize=2)
 
     def entry(self, name: str) -> str:
-        return name and plotting.legend_label(labelled(self._label, name))
+        return name and plotting.legend_label(plotting.labelled(self._label, name))
 
     def finish(self) -> Axes:
         """Add the legend, below the axes if it would cover the lines."""

@@ -71,8 +71,7 @@ def overlap(
     ax = plotting.axes(ax, noun, noun, f"Overlap, {label}{beside(controls, '.2g')}", subject=subject)
     values = np.ma.masked_array(matrix.tolist(), np.eye(len(names), dtype=bool))
     top = max(values.max(), controls["chance"]) if len(names) > 1 else 1
-    scale = {} if "norm" in style else {"vmin": 0, "vmax": top}
-    image = ax.imshow(values, **{"cmap": plotting.SEQUENTIAL, **scale, **style})
+    image = plotting.show_grid(ax, values, style, cmap=plotting.SEQUENTIAL, aspect="equal", vmin=0, vmax=top)
     ticks = [plotting.literal(name) for name in names]
     ax.set_xticks(range(len(names)), ticks, rotation=30, ha="right")
     ax.set_yticks(range(len(names)), ticks)

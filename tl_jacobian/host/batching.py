@@ -14,7 +14,7 @@ from tl_jacobian.host.prompts import Tokens
 from tl_jacobian.host.taps import Tap
 
 # Up to this many prompts, running each alone is cheaper than checking that they may share a pass.
-FEW_PROMPTS = 4
+MOST_RUN_ALONE = 4
 
 
 class Batcher:
@@ -29,7 +29,7 @@ class Batcher:
     ) -> None:
         self.host, self.prompts, self.stacks, self.pads = host, prompts, False, False
         host.hooks.check_reach(min(map(len, prompts)))
-        if len(prompts) <= FEW_PROMPTS or not host.hooks.portable:
+        if len(prompts) <= MOST_RUN_ALONE or not host.hooks.portable:
             return
         tap = host.unembed_input if stop is None else Tap(host.stream(stop))
         longest = max(prompts, key=len)

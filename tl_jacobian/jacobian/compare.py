@@ -21,7 +21,7 @@ from tl_jacobian.host.model import Host
 from tl_jacobian.host.prompts import Position, Prompts, read_prompts, resolve_position
 from tl_jacobian.jacobian import plots
 from tl_jacobian.jacobian.api import layer_jacobians
-from tl_jacobian.jacobian.cumulative import describe_blocks, describe_options, describe_subject
+from tl_jacobian.jacobian.cumulative import describe_options, describe_subject, name_blocks
 from tl_jacobian.jacobian.request import Context, Freeze, Method
 from tl_jacobian.jacobian.stack import JacobianStack
 
@@ -60,7 +60,7 @@ class StackComparison(Table, tag="StackComparison"):
             ax = plots.rank_by_depth(
                 by_layer["cumulative_effective_rank"],
                 ax,
-                f"{label}: {name}" if label else name,
+                plotting.labelled(label, name),
                 errors=_errors(by_layer),
                 d_model=self.widths.get(name),
                 subject=self._subject(),
@@ -82,7 +82,7 @@ class StackComparison(Table, tag="StackComparison"):
     def _answer(self) -> str:
         ranks, profiles = [], self._profiles()
         kinds = {
-            label: describe_blocks(range(table["layer"].min(), table["layer"].max() + 1))
+            label: name_blocks(range(table["layer"].min(), table["layer"].max() + 1))
             + describe_options(self.sources[label])
             + ", not a derivative" * (label in self.unchained)
             for label, table in profiles.items()
@@ -177,7 +177,7 @@ class Convergence(Table, tag="Convergence"):
 
     def _answer(self) -> str:
         sizes, ranks = self.table["n_prompts"].tolist(), self.table["effective_rank"].tolist()
-        what = describe_blocks(self.stack.layers) + ", not a derivative" * (not self.stack.chains)
+        what = name_blocks(self.stack.layers) + ", not a derivative" * (not self.stack.chains)
         answer = f"{what}, effective rank {ranks[-1]:.1f} of {self.stack.matrices.shape[1]:,}"
         # The last step can be a single prompt, which would make any curve look settled.
         halves = [(size, rank) for size, rank in zip(sizes, ranks) if 2 * size <= sizes[-1]]

@@ -104,7 +104,7 @@ class CumulativeJacobian(Solved, tag="CumulativeJacobian", added_options=ADDED_O
 
     def plot(self, ax: Axes | None = None, *, label: str = "", **style: Any) -> Axes:
         """Draw the singular values on `ax` or a new figure, under `label`, with matplotlib's `style` keywords."""
-        label = label or f"{describe_blocks(range(self.start, self.stop))}: {self.kind}"
+        label = label or f"{name_blocks(range(self.start, self.stop))}: {self.kind}"
         ax = self.spectrum.plot(ax, label=label, **style)
         plotting.log_scale(ax, "x")
         return ax
@@ -149,7 +149,7 @@ class CumulativeJacobian(Solved, tag="CumulativeJacobian", added_options=ADDED_O
         return describe_subject(self.provenance)
 
     def _answer(self) -> str:
-        what = f"{describe_blocks(range(self.start, self.stop))}, {self.kind}"
+        what = f"{name_blocks(range(self.start, self.stop))}, {self.kind}"
         size = min(self.matrix.shape)
         if self.kept is not None and self._is_truncated:
             values = self.spectrum.values if self._is_quick() else None
@@ -164,7 +164,7 @@ class CumulativeJacobian(Solved, tag="CumulativeJacobian", added_options=ADDED_O
         self.to_frame()
 
 
-def describe_blocks(layers: range) -> str:
+def name_blocks(layers: range) -> str:
     return f"blocks {layers[0]} to {layers[-1]}" if len(layers) > 1 else f"block {layers[0]}"
 
 

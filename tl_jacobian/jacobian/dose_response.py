@@ -12,7 +12,7 @@ import pandas as pd
 from tl_jacobian.core.result import Table
 from tl_jacobian.core.uncertainty import margin
 from tl_jacobian.jacobian import plots
-from tl_jacobian.jacobian.cumulative import describe_blocks, describe_subject
+from tl_jacobian.jacobian.cumulative import describe_subject, name_blocks
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -154,7 +154,7 @@ class DoseResponse(Table, tag="DoseResponse"):
         orders = " in one order" if len(self.normal_ranks) == 1 else ""
         verdicts = "; ".join(f"{leg}: {verdict}" for leg, verdict in self.verdicts.items())
         options = self.provenance.options
-        blocks = f"{describe_blocks(range(options['start'], options['stop']))}, " if "stop" in options else ""
+        blocks = f"{name_blocks(range(options['start'], options['stop']))}, " if "stop" in options else ""
         return (
             f"{blocks}rank {self.rank:.1f}, and {' to '.join(normal)} without N{orders}. Legs of the claim: {verdicts}"
         )

@@ -72,8 +72,7 @@ class RankAttribution(Table, tag="RankAttribution"):
         # Whole parts dwarf single heads, so beyond the typical change the colours are logarithmic.
         sizes = table["change"].abs()
         scale = SymLogNorm(max(sizes.median(), 1e-3), vmin=-max(sizes.max(), 1e-3), vmax=max(sizes.max(), 1e-3))
-        own_scale = {} if {"vmin", "vmax"} & style.keys() else {"norm": scale}
-        image = ax.imshow(grid, **{"cmap": plotting.DIVERGING, "aspect": "auto", **own_scale, **style})
+        image = plotting.show_grid(ax, grid, style, cmap=plotting.DIVERGING, norm=scale)
         ax.set_xticks(range(len(names)), [name.replace("attention", "attn") for name in names], fontsize=8)
         ax.set_yticks(range(len(grid)), grid.index, fontsize=8)
         if names[0].isdigit():

@@ -28,8 +28,8 @@ from tl_jacobian.jacobian.cumulative import (
     UNCHAINED_PRODUCT,
     CumulativeJacobian,
     check_not_carried,
-    describe_blocks,
     describe_subject,
+    name_blocks,
     rescaled,
     weighted_mean,
 )
@@ -333,7 +333,7 @@ class JacobianStack(Solved, tag="JacobianStack", added_options=ADDED_OPTIONS):
         return describe_subject(self.provenance)
 
     def _answer(self) -> str:
-        blocks, known = describe_blocks(self.layers), self._known()
+        blocks, known = name_blocks(self.layers), self._known()
         if not self._multiplies:
             return f"{blocks}, which do not multiply, because a hook goes around some; call tj.cumulative_jacobian"
         if not known:

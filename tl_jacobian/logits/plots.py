@@ -48,10 +48,9 @@ def heat_map(
     ax = plotting.axes(ax, f"future, with a block of {width} tokens for each", "history", title, subject=subject)
     limit = colour_limit(values)
     signed = float(values.min()) < -0.25 * limit
-    scale: dict[str, Any] = {"vmin": -limit, "vmax": limit} if signed and "norm" not in style else {}
+    scale: dict[str, Any] = {"vmin": -limit, "vmax": limit} if signed else {}
     colours = plotting.DIVERGING if signed else plotting.SEQUENTIAL
-    defaults = {"aspect": "auto", "interpolation": "nearest", "cmap": colours, **scale}
-    image = ax.imshow(values.flatten(1).numpy(), **defaults | style)
+    image = plotting.show_grid(ax, values.flatten(1).numpy(), style, interpolation="nearest", cmap=colours, **scale)
     for future in range(1, n_futures):
         ax.axvline(future * width - 0.5, color="black" if signed else "white", linewidth=0.8)
     centres = [(future + 0.5) * width - 0.5 for future in range(len(names))]
@@ -113,7 +112,7 @@ def _line(ax: Axes, x: pd.Series, y: pd.Series, label: str, name: str, style: di
 
 
 def _entry(label: str, name: str) -> str:
-    return plotting.legend_label(f"{label}: {name}" if label else name)
+    return plotting.legend_label(plotting.labelled(label, name))
 
 
 def _name_ticks(ax: Axes, places: Sequence[float], names: Sequence[str]) -> None:

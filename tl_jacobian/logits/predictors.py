@@ -180,7 +180,7 @@ Predictor = BlackBox | Transformer
 
 
 def all_states(predictor: Predictor, tokens: Int[Tensor, "batch pos"]) -> Float[Tensor, "batch pos site*width"]:
-    return side_by_side(predictor.states(tokens))
+    return sites_joined(predictor.states(tokens))
 
 
 def rows_at_once(predictor: Predictor, width: int) -> int:
@@ -189,7 +189,7 @@ def rows_at_once(predictor: Predictor, width: int) -> int:
     return max(1, min(fastest, predictor.budget // 32) // width)
 
 
-def side_by_side(states: Float[Tensor, "site ... width"]) -> Float[Tensor, "... site*width"]:
+def sites_joined(states: Float[Tensor, "site ... width"]) -> Float[Tensor, "... site*width"]:
     return states.movedim(0, -2).flatten(-2)
 
 

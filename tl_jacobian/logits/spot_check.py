@@ -12,7 +12,7 @@ from torch import Tensor
 from tl_jacobian.core.fallback import Failed, agree
 from tl_jacobian.host.independence import Independence
 from tl_jacobian.host.prompts import Tokens
-from tl_jacobian.logits.predictors import Predictor, all_states, side_by_side
+from tl_jacobian.logits.predictors import Predictor, all_states, sites_joined
 
 
 @dataclass(frozen=True)
@@ -54,6 +54,6 @@ class SpotCheck:
             is_longest = len(pair.tokens) > self._reached[0]
             if is_longest and self._shortest and not plain.of_later_tokens(self._shortest):
                 raise Failed("a token's state depends on the length of the pass")
-            if not agree(side_by_side(pair.state), plain.plain[0, -1], plain.tolerance):
+            if not agree(sites_joined(pair.state), plain.plain[0, -1], plain.tolerance):
                 raise Failed("it does not reproduce a plain pass")
             self._reached = tuple(map(max, self._reached, pair.reach))
