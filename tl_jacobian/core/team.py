@@ -9,6 +9,7 @@ from contextlib import suppress
 from contextvars import ContextVar
 from datetime import timedelta
 from typing import Any, ParamSpec, TypeVar
+from weakref import WeakKeyDictionary
 
 import torch
 import torch.distributed as dist
@@ -22,6 +23,8 @@ TEAM: ContextVar[Team | None] = ContextVar("team", default=None)
 # Shares can be very uneven, and a process that dies is noticed by its closed connection.
 _PATIENCE = timedelta(days=7)
 _call_numbers = itertools.count()
+# One lasts as long as the user's own group. In torch 2.6, destroying it straight after a reduction can deadlock.
+_gloo_groups: WeakKeyDictionary[Any, Any] = WeakKeyDictionary()
 
 
 class Team:
@@ -34,7 +37,9 @@ class Team:
         if not dist.is_initialized():
             raise ValueError("distributed=True needs torch.distributed.init_process_group() to run first.")
         self.rank, self.size = dist.get_rank(), dist.get_world_size()
-        self._group = dist.new_group(backend="gloo", timeout=_PATIENCE)
+        if dist.group.WORLD not in _gloo_groups:
+            _gloo_groups[dist.group.WORLD] = dist.new_group(backend="gloo", timeout=_PATIENCE)
+        self._group = _gloo_groups[dist.group.WORLD]
         self._store = dist.distributed_c10d._get_default_store()
         self._note = f"tl_jacobian/{next(_call_numbers)}/failure"
         self._has_stopped = False
@@ -72,9 +77,6 @@ class Team:
                 self._store.set(self._note, f"process {self.rank} failed: {type(error).__name__}: {error}")
                 self.meet()
 
-    def close(self) -> None:
-        dist.destroy_process_group(self._group)
-
 
 def in_a_team(analysis: Callable[Arguments, Returned]) -> Callable[Arguments, Returned]:
     """Give an analysis a `TEAM` from its first line to its last, when it is called with `distributed=True`."""
@@ -93,6 +95,5 @@ def in_a_team(analysis: Callable[Arguments, Returned]) -> Callable[Arguments, Re
             raise
         finally:
             TEAM.reset(token)
-            team.close()
 
     return run
